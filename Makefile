@@ -1,0 +1,37 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolVLM-500M-Instruct
+DEVICE ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),gpu,cpu)
+
+BIN := .venv/bin
+READY := .venv/.ready-$(DEVICE)
+
+# One tile an image, blocks small enough for it to be cached, and no wait for compilation.
+SERVE_cpu := --enforce-eager --block-size 32 --mm-processor-kwargs '{"do_image_splitting": false}'
+ENV_cpu := VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_NUM_OF_RESERVED_CPU=0
+
+.PHONY: setup serve test lint pins
+
+setup: $(READY)
+
+$(READY): pyproject.toml requirements/$(DEVICE).txt requirements/install.sh
+	PYTHON=$(PYTHON) sh requirements/install.sh $(DEVICE)
+	touch $@
+
+serve: setup
+	$(ENV_$(DEVICE)) $(BIN)/vllm-pti serve $(MODEL) $(SERVE_$(DEVICE)) $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+COMPILE := $(BIN)/uv pip compile pyproject.toml --all-extras --group dev --universal \
+	--python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
+
+pins: setup
+	$(COMPILE) requirements/cpu.in --override requirements/cpu-overrides.txt \
+		--excludes requirements/cpu-excludes.txt -o requirements/cpu.txt
+	$(COMPILE) requirements/gpu.in -o requirements/gpu.txt

@@ -1,0 +1,1 @@
+"""The front end: an endpoint plugin for vLLM's OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""The vectors files that load without a flag."""

@@ -1,0 +1,107 @@
+"""PTI on plain transformers, in float32, one request at a time. It imports none of the product."""
+
+import base64
+import io
+from dataclasses import dataclass
+
+import pytest
+import torch
+from photos import MODEL, ONE_TILE
+from PIL import Image
+from reference import turn
+from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText, AutoProcessor, DynamicCache
+
+TOKENS = 10
+STAND_IN = "<|reserved_special_token_9|>"
+DIRECTIONS = {
+    "lambda_k_txt": "text.key",
+    "lambda_v_txt": "text.value",
+    "lambda_k_img": "image.key",
+    "lambda_v_img": "image.value",
+}
+
+
+@dataclass
+class Answer:
+    """Equal answers have the same tokens, and log-probabilities within float32's noise."""
+
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+
+    def __eq__(self, other):
+        same_tokens = (self.prompt, self.tokens) == (other.prompt, other.tokens)
+        return same_tokens and self.logprobs == pytest.approx(other.logprobs, abs=1e-3)
+
+
+class Oracle:
+    def __init__(self, vectors_file):
+        self.processor = AutoProcessor.from_pretrained(MODEL)
+        self.model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
+        self.vectors_file = vectors_file
+        self.features = {}
+
+    def prompt(self, messages):
+        """The chat's text and images. A literal `<image>` is swapped out while it is expanded."""
+        images, chat = [], []
+        for message in messages:
+            content = []
+            for part in message["content"]:
+                if part["type"] == "text":
+                    content.append(part | {"text": part["text"].replace("<image>", STAND_IN)})
+                else:
+                    content.append({"type": "image"})
+                    data = base64.b64decode(part["image_url"]["url"].split(",")[1])
+                    images.append(Image.open(io.BytesIO(data)).convert("RGB"))
+            chat.append({"role": message["role"], "content": content})
+        return self.processor.apply_chat_template(chat, add_generation_prompt=True), images
+
+    def encode(self, text, images, preprocessing=ONE_TILE):
+        return self.processor(text=[text], images=[images], return_tensors="pt", **preprocessing)
+
+    def length(self, messages):
+        return self.encode(*self.prompt(messages))["input_ids"].shape[1]
+
+    def answer(self, messages, pti=None, **kwargs):
+        return self.complete(*self.prompt(messages), pti, **kwargs)
+
+    @torch.inference_mode()
+    def complete(
+        self, text, images, pti, *, preprocessing=ONE_TILE, forced=(), tokens=TOKENS, file=None
+    ):
+        """Greedy tokens, after any `forced` ones. `pti` gives strengths by their full names."""
+        inputs = self.encode(text, images, preprocessing)
+        ids, image_token = inputs["input_ids"][0], self.model.config.image_token_id
+        image_rows = (ids == image_token).nonzero().flatten()
+        ids[ids == self.processor.tokenizer.convert_tokens_to_ids(STAND_IN)] = image_token
+        embeddings = self.model.get_input_embeddings()(ids)
+        embeddings[image_rows] = self.see(inputs)
+
+        cache = DynamicCache()
+        self.model(inputs_embeds=embeddings[None, :-1], past_key_values=cache, logits_to_keep=1)
+        directions = load_file(file or self.vectors_file)
+        for field, name in DIRECTIONS.items():
+            rows = image_rows if name.startswith("image") else [len(ids) - 2]
+            for layer, direction in zip(cache.layers, directions[name], strict=True):
+                cached = (layer.keys if name.endswith("key") else layer.values)[0]
+                strength = (pti or {}).get(field, 0)
+                cached[:, rows] = turn(cached[:, rows], direction[:, None], strength)
+
+        answer, feed = Answer([*ids.tolist(), *forced], [], []), [int(ids[-1]), *forced]
+        while len(answer.tokens) < tokens:
+            logits = self.model(input_ids=torch.tensor([feed]), past_key_values=cache).logits
+            logprob, token = logits[0, -1].log_softmax(-1).max(-1)
+            answer.tokens.append(int(token))
+            answer.logprobs.append(float(logprob))
+            feed = [int(token)]
+        return answer
+
+    def see(self, inputs):
+        key = hash(inputs["pixel_values"].numpy().tobytes())
+        if key not in self.features:
+            output = self.model.model.get_image_features(
+                inputs["pixel_values"], inputs["pixel_attention_mask"], return_dict=True
+            )
+            self.features[key] = output.pooler_output.flatten(0, -2)
+        return self.features[key]

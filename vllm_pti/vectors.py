@@ -1,0 +1,107 @@
+"""The vectors file: one model's directions, with how they were made and how hard to use them."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from vllm_pti.errors import PTIError, parse
+from vllm_pti.strengths import Strengths
+
+FORMAT_VERSION = "1"
+TENSORS = ("image.key", "image.value", "text.key", "text.value")
+MAX_LENGTH = 1000  # Far above any useful gain, and far below what overflows the formula.
+
+
+class Metadata(BaseModel):
+    model: str
+    preprocessing: dict[str, Any] = {}
+    recommended: Strengths | None = None
+    made: dict[str, Any] = {}
+    measured: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Vectors:
+    directions: np.ndarray  # float32 [len(TENSORS), layers, kv_heads, head_dim]
+    metadata: Metadata
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.directions.shape[1:]
+
+    def describe(self) -> dict[str, Any]:
+        shape = dict(zip(("layers", "kv_heads", "head_dim"), self.shape, strict=True))
+        return self.metadata.model_dump() | {"shape": shape}
+
+    def save(self, path: Path) -> None:
+        """Replaces `path` in one step, so that a failure leaves an earlier file whole."""
+        header = {"format_version": FORMAT_VERSION, "metadata": self.metadata.model_dump_json()}
+        tensors = np.ascontiguousarray(self.directions, dtype=np.float32)
+        partial = path.with_name(f"{path.name}.partial")
+        partial.write_bytes(save(dict(zip(TENSORS, tensors, strict=True)), header))
+        partial.replace(path)
+
+    @classmethod
+    def load(cls, path: Path) -> "Vectors":
+        if not path.is_file():
+            raise PTIError(f"Vectors file {path} does not exist, or is not a file.")
+        try:
+            with safe_open(path, "np") as file:
+                metadata = read_metadata(file.metadata() or {})
+                return cls(read_directions(file), metadata)
+        except SafetensorError as error:
+            raise PTIError(
+                f"Vectors file {path} is truncated, or is not a safetensors file ({error}). "
+                "`vllm-pti import` converts the PTI authors' .pt files."
+            ) from None
+        except (OSError, ValueError) as error:
+            raise PTIError(f"Vectors file {path} cannot be used: {error}") from None
+
+
+def read_metadata(header: dict[str, str]) -> Metadata:
+    if not {"format_version", "metadata"} <= header.keys():
+        raise ValueError("it has no format version or no metadata, so vllm-pti did not write it")
+    if header["format_version"] != FORMAT_VERSION:
+        raise ValueError(
+            f"its format version is {header['format_version']}, "
+            f"and this release of vllm-pti reads {FORMAT_VERSION}"
+        )
+    return parse(Metadata, json.loads(header["metadata"]), "metadata")
+
+
+def read_directions(file: Any) -> np.ndarray:
+    if missing := sorted(set(TENSORS) - set(file.keys())):
+        raise ValueError(f"it lacks the tensor {missing[0]}")
+    first = file.get_slice(TENSORS[0]).get_shape()
+    for name in TENSORS:
+        dtype, shape = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
+        if dtype != "F32" or len(shape) != 3 or shape != first:
+            raise ValueError(
+                f"{name} is {dtype} {shape}, but all four tensors must be float32, "
+                "with one shape [layers, kv_heads, head_dim]"
+            )
+    directions = np.stack([file.get_tensor(name) for name in TENSORS])
+    if not np.isfinite(directions).all():
+        raise ValueError("it holds a value that is not finite")
+    if np.linalg.norm(directions.astype(np.float64), axis=-1).max(initial=0) > MAX_LENGTH:
+        raise ValueError(f"it holds a direction longer than {MAX_LENGTH}")
+    return directions
+
+
+def unit_heads(directions: np.ndarray) -> np.ndarray:
+    """Scales each head's direction to length one. A zero head stays zero."""
+    lengths = np.linalg.norm(directions, axis=-1, keepdims=True)
+    return (directions / np.where(lengths > 0, lengths, 1)).astype(np.float32)
+
+
+def model_name(model: str) -> str:
+    """A model's name without its owner, from a hub id, a folder or a path in the hub's cache."""
+    cached = re.search(r"models--[^/]*--([^/]+)/snapshots/", model)
+    return cached[1] if cached else Path(model).absolute().name

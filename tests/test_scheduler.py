@@ -1,0 +1,194 @@
+"""Drives vLLM's real schedulers with random traffic, and follows every cached row by name.
+
+No model runs here. A row is (the prompt up to it, the edits that it had, the steering that it
+was computed under), so a row that is shared, skipped or steered twice is seen at once.
+"""
+
+import random
+from collections import Counter, deque
+from copy import copy
+
+import pytest
+import torch
+from photos import MODEL
+from vllm import EngineArgs, SamplingParams
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+from vllm_pti.engine.edits import batch
+from vllm_pti.engine.scheduler import PTIScheduler
+from vllm_pti.offline import engine_args
+from vllm_pti.order import Order
+from vllm_pti.strengths import Strengths
+
+BLOCK, KERNEL_BLOCK, ANSWER_TOKEN = 16, 8, 9
+IS_EMBED = torch.tensor([False, *[True] * 12, False, *[True] * 20, False])
+
+
+@pytest.fixture(scope="module")
+def config(vectors_file):
+    init_none_hash(sha256)
+    args = EngineArgs(MODEL, max_model_len=256, block_size=BLOCK, **engine_args(vectors_file))
+    return args.create_engine_config()
+
+
+def build(config, blocks, **settings):
+    config = copy(config)
+    config.cache_config.num_gpu_blocks = blocks
+    for name, value in settings.items():
+        setattr(config.scheduler_config, name, value)
+    spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    cache = KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], spec)])
+    return PTIScheduler(
+        vllm_config=config,
+        kv_cache_config=cache,
+        structured_output_manager=StructuredOutputManager(config),
+        block_size=BLOCK,
+    )
+
+
+def random_request(rng, number):
+    """Prompts are drawn from so few pieces that they share long prefixes."""
+    tokens, images = [1] * rng.choice([1, 15]), []
+    for image in rng.choices([100, 200], k=rng.choice([0, 1, 1, 1, 2])):
+        position = PlaceholderRange(len(tokens), len(IS_EMBED), IS_EMBED)
+        images.append(MultiModalFeatureSpec(None, "image", str(image), position))
+        tokens += [image] * len(IS_EMBED)
+    tokens += [2] * rng.randrange(20)
+    length, strength = len(tokens), rng.choice([0, 1, 2, 3])
+    tokens += [ANSWER_TOKEN] * rng.choice([0, 0, 20])
+
+    params = SamplingParams(max_tokens=rng.randrange(1, 30), ignore_eos=True)
+    if strength:
+        order = Order(
+            vectors="default", strengths=Strengths.both(strength, 0), prompt_length=length
+        )
+        params = order.attach(params)
+    request = Request(
+        str(number),
+        tokens,
+        params,
+        None,
+        mm_features=images,
+        priority=rng.randrange(3),
+        block_hasher=get_request_block_hasher(BLOCK, sha256),
+    )
+    image_rows = {
+        image.mm_position.offset + int(row) for image in images for row in IS_EMBED.nonzero()
+    }
+    tokens = tokens + [ANSWER_TOKEN] * params.max_tokens
+
+    def row(position, computed):
+        """What attention must find at `position`, in a step that starts at `computed`."""
+        if not (strength and images) or computed < length - 1:
+            return tokens[: position + 1], [], None
+        edits = [("text", strength)] * (position == length - 2)
+        edits += [("image", strength)] * (position in image_rows)
+        return tokens[: position + 1], edits, (strength, length) if position >= length - 1 else None
+
+    return request, row
+
+
+class Ledger:
+    """Keeps block tables as the model runners do, and checks what each step reads."""
+
+    def __init__(self, scheduler):
+        self.scheduler, self.slots, self.tables = scheduler, {}, {}
+        self.rows, self.events = {}, Counter()
+
+    def edit(self, edits):
+        jobs = batch(edits, 0, BLOCK, KERNEL_BLOCK)
+        assert len(set(jobs.target)) == len(jobs.target)
+        assert not set(jobs.target) & set(jobs.source[jobs.source != jobs.target])
+        for source, target, _, text_row, image_rows, strengths in zip(*jobs, strict=True):
+            block = self.scheduler.kv_cache_manager.block_pool.blocks[
+                target * KERNEL_BLOCK // BLOCK
+            ]
+            assert block.ref_cnt == 1 and block.block_hash is None
+            self.events["in place" if source == target else "copied"] += 1
+            for row in range(KERNEL_BLOCK):
+                tokens, edits, under = self.slots.get(source * KERNEL_BLOCK + row, ([], [], None))
+                edits = edits + [("text", strengths[1, 0])] * int(row == text_row)
+                edits = edits + [("image", strengths[0, 0])] * int(image_rows[row])
+                self.slots[target * KERNEL_BLOCK + row] = tokens, edits, under
+
+    def step(self, output):
+        if edits := getattr(output, "pti_edits", []):
+            self.edit(edits)
+        if self.scheduler.use_v2_model_runner:
+            self.tables |= {edit.request_id: list(edit.block_ids[0]) for edit in edits}
+        starts, cached = {}, output.scheduled_cached_reqs
+        for new in output.scheduled_new_reqs:
+            self.tables[new.req_id] = list(new.block_ids[0])
+            starts[new.req_id] = new.num_computed_tokens
+            self.events["hit"] += new.num_computed_tokens > 0
+        for index, name in enumerate(cached.req_ids):
+            kept = [] if name in cached.resumed_req_ids else self.tables[name]
+            self.tables[name] = kept + list((cached.new_block_ids[index] or [[]])[0])
+            starts[name] = cached.num_computed_tokens[index]
+        self.events["preempted"] += len(output.preempted_req_ids)
+
+        def rows(name, first):
+            for position in range(first, starts[name] + output.num_scheduled_tokens[name]):
+                slot = self.tables[name][position // BLOCK] * BLOCK + position % BLOCK
+                yield slot, self.rows[name](position, max(position, starts[name]))
+
+        for name, start in starts.items():
+            self.slots.update(rows(name, start))
+        for name, start in starts.items():
+            last = start + output.num_scheduled_tokens[name] - 1
+            assert all(
+                self.slots.get(slot) == row == self.rows[name](position, last)
+                for position, (slot, row) in enumerate(rows(name, 0))
+            ), f"request {name} reads a wrong row"
+        names = list(starts)
+        sampled = [
+            [ANSWER_TOKEN] * (not self.scheduler.requests[n].is_prefill_chunk) for n in names
+        ]
+        return ModelRunnerOutput(names, {name: i for i, name in enumerate(names)}, sampled)
+
+
+@pytest.mark.parametrize("runner", ["V1", "V2"])
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize("policy", ["fcfs", "priority"])
+def test_every_request_reads_its_own_rows_and_no_block_leaks(config, policy, is_async, runner):
+    events = Counter()
+    for seed in range(12):
+        rng = random.Random(seed)
+        blocks = rng.choice([11, 14, 20, 200])
+        scheduler = build(
+            config,
+            blocks,
+            policy=policy,
+            async_scheduling=is_async,
+            long_prefill_token_threshold=rng.choice([0, 7, 16, 50]),
+        )
+        assert isinstance(scheduler, AsyncScheduler) == is_async
+        scheduler.use_v2_model_runner = runner == "V2"
+        ledger, in_flight, requests = Ledger(scheduler), deque(), []
+        for _ in range(5000):
+            while len(requests) < 25 and rng.random() < 0.4:
+                request, ledger.rows[str(len(requests))] = random_request(rng, len(requests))
+                requests.append(request)
+                scheduler.add_request(request)
+            if requests and rng.random() < 0.03:
+                aborted = rng.choice(requests).request_id
+                scheduler.finish_requests(aborted, RequestStatus.FINISHED_ABORTED)
+            output = scheduler.schedule()
+            in_flight.append((output, ledger.step(output)))
+            if len(in_flight) > is_async:
+                scheduler.update_from_output(*in_flight.popleft())
+            if len(requests) == 25 and not scheduler.has_unfinished_requests():
+                break
+        ends = {RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_LENGTH_CAPPED}
+        assert {request.status for request in requests} <= ends
+        assert scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == blocks - 1
+        assert not scheduler.manager.plans
+        events += ledger.events
+    assert events.keys() == {"hit", "copied", "in place", "preempted"}

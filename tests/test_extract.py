@@ -125,7 +125,7 @@ def test_pairs_that_do_not_differ_give_no_direction():
 def test_faults_are_named_before_the_model_loads(coco):
     absent = str(coco / "no-model")
     assert "does not load as a vision-language model" in extract(coco, model=absent).stderr
-    assert "cannot be written" in extract(coco, "-o", coco / "no/out", model=absent).stderr
+    assert "can be written to" in extract(coco, "-o", coco / "no/out", model=absent).stderr
     (coco / "cat.png").write_bytes((coco / "cat.png").read_bytes()[:5000])
     assert "cat.png cannot be read" in extract(coco, model=absent).stderr
 

@@ -1,0 +1,72 @@
+"""The entry point that vLLM's server loads when VLLM_PLUGINS names `pti`."""
+
+from argparse import Namespace
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.routing import APIRoute
+from starlette.datastructures import State
+from vllm.engine.protocol import EngineClient
+from vllm.entrypoints.generate.base.serving import GenerateBaseServing
+from vllm.logger import init_logger
+
+from vllm_pti.engine import startup
+from vllm_pti.errors import PTIError
+from vllm_pti.settings import PLUGIN
+from vllm_pti.strengths import MAX_STRENGTH
+
+from .route import PTIRoute
+from .ticket import SteeringClient
+
+logger = init_logger("vllm.vllm_pti.server")
+
+
+async def list_vectors(request: Request) -> dict[str, Any]:
+    """The vectors files that this server has loaded."""
+    catalog = request.app.state.pti_catalog
+    return {
+        "object": "list",
+        "data": [
+            {"name": name, "default": name == catalog.default, **vectors.describe()}
+            for name, vectors in catalog.files.items()
+        ],
+        "steers_by_default": request.app.state.pti_settings.default,
+        "max_strength": MAX_STRENGTH,
+    }
+
+
+class PTIPlugin:
+    name = PLUGIN
+    required_tasks = None
+
+    def attach_router(self, app: FastAPI) -> None:
+        """A plugin's route replaces the stock one with its path and method."""
+        for route in list(app.routes):
+            if isinstance(route, APIRoute) and "POST" in route.methods:
+                app.router.add_api_route(
+                    route.path,
+                    route.endpoint,
+                    methods=["POST"],
+                    dependencies=route.dependencies,
+                    responses=route.responses,
+                    response_model=route.response_model,
+                    response_class=route.response_class,
+                    status_code=route.status_code,
+                    include_in_schema=route.include_in_schema,
+                    openapi_extra=route.openapi_extra,
+                    route_class_override=PTIRoute,
+                )
+        app.add_api_route("/v1/pti/vectors", list_vectors)
+
+    async def init_state(
+        self, engine_client: EngineClient | None, state: State, args: Namespace
+    ) -> None:
+        if engine_client is None:
+            raise PTIError("The `pti` plugin needs a server that has an engine.")
+        config = engine_client.vllm_config
+        catalog = state.pti_catalog = startup.start(config)
+        state.pti_settings = startup.read_settings(config.additional_config)
+        for handler in state._state.values():
+            if isinstance(handler, GenerateBaseServing):
+                handler.engine_client = SteeringClient(engine_client)  # type: ignore[assignment]
+        logger.info("Steering vectors: %s", ", ".join(catalog.files))

@@ -1,0 +1,53 @@
+"""`vllm-pti serve`: `vllm serve`, with the flags that turn steering on."""
+
+import os
+from importlib.metadata import entry_points
+
+from vllm_pti.errors import PTIError
+from vllm_pti.settings import HOOKS, PLUGIN
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
+
+
+def enable_plugin() -> None:
+    """VLLM_PLUGINS turns off every plugin that it leaves out, so it keeps those that were on."""
+    groups = [f"vllm.{kind}_plugins" for kind in ("general", "platform", "stat_logger")]
+    groups.append("vllm.io_processor_plugins")
+    installed = ",".join(point.name for group in groups for point in entry_points(group=group))
+    names = os.environ.get("VLLM_PLUGINS", installed).split(",")
+    os.environ["VLLM_PLUGINS"] = ",".join(dict.fromkeys(filter(None, [*names, PLUGIN])))
+
+
+def launch(vllm_args: list[str], vectors: list[str], default: bool) -> None:
+    enable_plugin()
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+
+    from vllm_pti.engine import startup
+
+    startup.check_version()
+
+    from vllm import AsyncEngineArgs
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
+    from vllm.logger import configure_logging_from_args
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    cli_env_setup()
+    command, parser = ServeSubcommand(), FlexibleArgumentParser()
+    subparser = command.subparser_init(parser.add_subparsers(dest="subparser"))
+    subparser.set_defaults(model=DEFAULT_MODEL, host="127.0.0.1", **HOOKS)
+    args = parser.parse_args(["serve", *vllm_args])
+    args.model = args.model_tag or args.model
+    configure_logging_from_args(args)
+    command.validate(args)
+    if args.grpc:
+        raise PTIError("vllm-pti does not work with --grpc, whose requests have no `pti` field.")
+
+    settings = startup.read_settings(args.additional_config)
+    settings.vectors += vectors
+    settings.default |= default
+    args.additional_config = {**args.additional_config, PLUGIN: settings.model_dump()}
+    # The engine repeats these checks, but later, and under a page of traceback.
+    startup.check_plugin()
+    startup.load_catalog(settings, AsyncEngineArgs.from_cli_args(args).create_model_config())
+    command.cmd(args)

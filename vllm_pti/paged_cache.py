@@ -14,7 +14,7 @@ Write = Callable[[int, Tensor, Tensor, Tensor], None]
 
 IMAGE, TEXT = 0, 1
 DIGIT = 128  # bfloat16 holds whole numbers exactly only up to 256.
-CHUNK = 1 << 21  # Values edited at a time, which bounds the float32 temporaries.
+CHUNK = 1 << 23  # Values edited at a time, which bounds the float32 temporaries.
 
 
 class Jobs(NamedTuple):

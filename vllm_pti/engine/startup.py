@@ -72,7 +72,7 @@ def check_engine(config: VllmConfig) -> None:
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "models with latent attention (MLA)": model.use_mla,
         "models with Mamba or linear attention layers": model.is_hybrid or model.is_attention_free,
-        "encoder-decoder models": model.is_encoder_decoder,
+        "encoder-decoder or diffusion models": model.is_encoder_decoder or model.is_diffusion,
         "the Rust front end (VLLM_USE_RUST_FRONTEND)": envs.VLLM_USE_RUST_FRONTEND,
     }
     if found := [name for name, present in unsupported.items() if present]:

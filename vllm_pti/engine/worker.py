@@ -1,7 +1,10 @@
 """Edits the KV cache before a step's forward pass, outside compiled code and CUDA graphs."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+# First, as vLLM would: its CPU worker adapts modules that the other imports bind.
+from vllm_pti.engine.platform import Worker  # isort: skip
 
 import numpy as np
 import torch
@@ -17,13 +20,6 @@ from vllm_pti.engine.edits import Edit, batch
 from vllm_pti.engine.startup import start
 from vllm_pti.errors import PTIError
 from vllm_pti.paged_cache import PagedCache
-
-if TYPE_CHECKING or current_platform.is_cuda_alike():
-    from vllm.v1.worker.gpu_worker import Worker
-elif current_platform.is_cpu():
-    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
-else:
-    raise PTIError(f"vllm-pti runs on GPUs and CPUs, not on {current_platform.device_type}.")
 
 
 class PTIWorker(Worker):

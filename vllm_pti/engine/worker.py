@@ -17,6 +17,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_pti.engine.edits import Edit, batch
+from vllm_pti.engine.frames import with_stack_room
 from vllm_pti.engine.startup import start
 from vllm_pti.errors import PTIError
 from vllm_pti.paged_cache import PagedCache
@@ -67,6 +68,7 @@ class PTIWorker(Worker):
 
         return PagedCache([layer.kv_cache for layer in layers], directions, write)
 
+    @with_stack_room
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         if edits := getattr(scheduler_output, "pti_edits", None):
             self._apply(edits)

@@ -80,7 +80,7 @@ class SteeringClient:
 
     def _forget_media(self, prompt: dict[str, Any]) -> None:
         """vLLM has noted them as sent, so the next request with one would go without it."""
-        if cache := self._client.renderer.mm_processor_cache:
+        if (cache := self._client.renderer.mm_processor_cache) is not None:
             for mm_hash in chain(*prompt.get("mm_hashes", {}).values()):
                 cache.invalidate(mm_hash)
 

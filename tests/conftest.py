@@ -3,7 +3,8 @@ import os
 import pytest
 import torch
 from oracle import Oracle
-from photos import MODEL
+from photos import MODEL, write_coco
+from servers import API_KEY, serve
 
 from vllm_pti.strengths import Strengths
 from vllm_pti.vectors import Metadata, Vectors
@@ -29,3 +30,15 @@ def vectors_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def oracle(vectors_file):
     return Oracle(vectors_file)
+
+
+@pytest.fixture
+def coco(tmp_path):
+    return write_coco(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def default_server():
+    """Idle, it costs other tests memory and no time."""
+    with serve("vllm-pti", "--pti-default", "--api-key", API_KEY) as server:
+        yield server

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 from functools import cache
 
 import skimage.data
@@ -10,6 +11,12 @@ from PIL import Image
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = {"do_image_splitting": False}
 DESCRIBE = "Describe this image in detail."
+BOX = (40, 30, 200, 150)
+# photo: its caption, that caption's object words, and the rest of it
+CAPTIONS = {
+    "cat": ("A kitten stares, as cats do.", "kitten, cats.", "A stares, as do."),
+    "coffee": ("Coffee in a red cup.", "cup.", "Coffee in a red."),
+}
 
 
 @cache
@@ -35,3 +42,20 @@ def turn_by(role, *parts):
 
 def ask(name="cat", text=DESCRIBE):
     return [turn_by("user", image_part(name), text)]
+
+
+def write_coco(folder):
+    """A COCO folder of the photographs in CAPTIONS, each with one object in BOX."""
+    left, top, right, bottom = BOX
+    instances = {"images": [], "annotations": [], "categories": []}
+    for name, category in zip(CAPTIONS, ("cat", "cup"), strict=True):
+        photo(name).save(folder / f"{name}.png")
+        size = dict(zip(("width", "height"), photo(name).size, strict=True))
+        instances["images"].append({"id": name, "file_name": f"{name}.png", **size})
+        instances["categories"].append({"id": name, "name": category})
+        box = [left, top, right - left, bottom - top]
+        instances["annotations"].append({"image_id": name, "category_id": name, "bbox": box})
+    captions = [{"image_id": name, "caption": texts[0]} for name, texts in CAPTIONS.items()]
+    (folder / "instances.json").write_text(json.dumps(instances))
+    (folder / "captions.json").write_text(json.dumps({"annotations": captions}))
+    return folder

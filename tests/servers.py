@@ -2,23 +2,25 @@
 
 import json
 import os
-import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import openai
+import pytest
 from oracle import TOKENS, Answer
 from photos import MODEL, ONE_TILE
 from prometheus_client.parser import text_string_to_metric_families
 
+from vllm_pti.errors import PTIError
+from vllm_pti.local_server import local_server
+
 BIN = Path(sys.executable).parent
 BLOCK_SIZE = 32
+API_KEY = "a-key"
 FLAGS = [
     *("--dtype", "float32", "--block-size", str(BLOCK_SIZE), "--max-model-len", "1024"),
     *("--mm-processor-kwargs", json.dumps(ONE_TILE), "--enable-prompt-tokens-details"),
@@ -34,9 +36,11 @@ HOOK_FLAGS = [
 
 class Server:
     def __init__(self, url, log):
-        self.log = log
-        self.http = httpx.Client(base_url=url, timeout=300)
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        self.url, self.log = url, log
+        self.http = httpx.Client(
+            base_url=url, timeout=300, headers={"authorization": f"Bearer {API_KEY}"}
+        )
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=API_KEY, max_retries=0)
 
     def chat(self, messages, *, max_tokens=TOKENS, temperature=0, stream=False, **extra):
         return self.client.chat.completions.create(
@@ -82,41 +86,29 @@ def wait_for(condition, failure, seconds=60):
 
 
 @contextmanager
-def process(command, *args, env=None):
-    """`command serve`, with its log and URL. Its whole process group ends with the block."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def start(command, *args, env=None):
     env = os.environ | {"VLLM_SERVER_DEV_MODE": "1"} | (env or {})
-    line = [BIN / command, "serve", *map(str, args), "--port", str(port)]
-    with tempfile.NamedTemporaryFile() as log:
-        child = subprocess.Popen(line, env=env, stdout=log, stderr=log, start_new_session=True)
+    with tempfile.NamedTemporaryFile() as file:
+        log = Path(file.name)
         try:
-            yield child, Path(log.name), f"http://127.0.0.1:{port}"
+            with local_server([BIN / command, "serve", *args], log, env) as server:
+                yield Server(server.url, log)
+        except PTIError as error:
+            raise NoStart(log.read_text()) from error
         finally:
-            child.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(30)
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-            print(Path(log.name).read_text()[-6000:])
+            print(log.read_text()[-6000:])
 
 
-@contextmanager
+class NoStart(Exception):
+    pass
+
+
 def serve(command, *args, env=None, eager=True):
-    args = [MODEL, *FLAGS, *args, *["--enforce-eager"] * eager]
-    with process(command, *args, env=env) as (child, log, url):
-
-        def ready():
-            assert child.poll() is None, log.read_text()
-            with suppress(httpx.TransportError):
-                return httpx.get(f"{url}/health", timeout=1).is_success
-
-        wait_for(ready, "the server did not start", 900)
-        yield Server(url, log)
+    return start(command, MODEL, *FLAGS, *args, *["--enforce-eager"] * eager, env=env)
 
 
 def failure_of(command, *args, env=None):
     """What a server that must not start prints."""
-    with process(command, *args, env=env) as (child, log, _):
-        assert child.wait(300) != 0
-        return log.read_text()
+    with pytest.raises(NoStart) as caught, start(command, *args, env=env):
+        pass
+    return str(caught.value)

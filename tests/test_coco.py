@@ -92,7 +92,7 @@ def test_an_image_is_read_as_a_viewer_shows_it(tmp_path):
 @pytest.mark.parametrize(
     "layout, cause",
     [
-        ({"stored": "images/b.png"}, r"Image a\.png, listed in .*, is missing"),
+        ({"stored": "images/b.png"}, r"Image a\.png, listed in .*, is missing from"),
         ({"name": "instances.txt"}, "has no COCO annotation file"),
         ({"coding": "latin-1"}, "cannot be read as JSON"),
         ({"picture": {"width": "wide"}}, r"images\.0\.width"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from click.testing import CliRunner
-from photos import MODEL, ONE_TILE, photo
+from photos import BOX, CAPTIONS, MODEL, ONE_TILE, photo
 from PIL import Image
 
 from vllm_pti.cli import main
@@ -18,29 +18,6 @@ from vllm_pti.extract import aggregate
 from vllm_pti.vectors import Vectors
 
 PROMPT = "Please help me describe this image in detail."
-BOX = (40, 30, 200, 150)
-# photo: its caption, that caption's object words, and the rest of it
-CAPTIONS = {
-    "cat": ("A kitten stares, as cats do.", "kitten, cats.", "A stares, as do."),
-    "coffee": ("Coffee in a red cup.", "cup.", "Coffee in a red."),
-}
-
-
-@pytest.fixture
-def coco(tmp_path):
-    left, top, right, bottom = BOX
-    instances = {"images": [], "annotations": [], "categories": []}
-    for name, category in zip(CAPTIONS, ("cat", "cup"), strict=True):
-        photo(name).save(tmp_path / f"{name}.png")
-        size = dict(zip(("width", "height"), photo(name).size, strict=True))
-        instances["images"].append({"id": name, "file_name": f"{name}.png", **size})
-        instances["categories"].append({"id": name, "name": category})
-        box = [left, top, right - left, bottom - top]
-        instances["annotations"].append({"image_id": name, "category_id": name, "bbox": box})
-    captions = [{"image_id": name, "caption": texts[0]} for name, texts in CAPTIONS.items()]
-    (tmp_path / "instances.json").write_text(json.dumps(instances))
-    (tmp_path / "captions.json").write_text(json.dumps({"annotations": captions}))
-    return tmp_path
 
 
 def extract(coco, *flags, model=MODEL):

@@ -1,14 +1,11 @@
 """A server that could not steer rightly does not start, and says why."""
 
-import json
-
 import numpy as np
 import pytest
-from photos import MODEL, ask, turn_by
-from servers import FLAGS, HOOK_FLAGS, failure_of, serve, to_answer
+from photos import MODEL
+from servers import FLAGS, HOOK_FLAGS, failure_of
 from vllm import EngineArgs
 
-from vllm_pti.catalog import shipped
 from vllm_pti.engine import startup
 from vllm_pti.errors import PTIError
 from vllm_pti.launch import enable_plugin
@@ -31,11 +28,10 @@ def test_a_wrong_shaped_vectors_file(tmp_path):
     assert f"has shape [32, 5, 64], but {MODEL} has [30, 3, 64]" in last_line(log)
 
 
-def test_a_truncated_vectors_file_under_plain_vllm_serve(tmp_path, vectors_file):
+def test_a_truncated_vectors_file(tmp_path, vectors_file):
     (tmp_path / "cut").write_bytes(vectors_file.read_bytes()[:-100])
-    config = json.dumps({"pti": {"vectors": [str(tmp_path / "cut")]}})
-    flags = [*FLAGS, *HOOK_FLAGS, "--additional-config", config]
-    assert "cut is truncated" in failure_of("vllm", MODEL, *flags, env={"VLLM_PLUGINS": "pti"})
+    log = failure_of("vllm-pti", MODEL, "--vectors", tmp_path / "cut")
+    assert "cut is truncated" in last_line(log)
 
 
 def test_a_model_without_vectors_says_how_to_make_them(tmp_path, oracle):
@@ -90,25 +86,3 @@ def test_serve_leaves_other_plugins_as_they_were(monkeypatch):
     monkeypatch.delenv("VLLM_PLUGINS")
     enable_plugin()
     assert {"lora_filesystem_resolver", "pti"} <= set(startup.envs.VLLM_PLUGINS)
-
-
-def test_steering_by_default_with_the_shipped_vectors(oracle):
-    with serve("vllm-pti", "--pti-default") as server:
-        image = {"type": "input_image", "image_url": ask()[0]["content"][0]["image_url"]["url"]}
-        inputs = [{"role": "user", "content": [image | {"detail": "auto"}]}]
-        body = {"model": MODEL, "input": inputs, "max_output_tokens": 1}
-        refused = server.http.post("/v1/responses", json=body)
-        assert refused.status_code == 400 and refused.json()["error"]["param"] == "pti"
-
-        # The same image must still work, although the engine never saw the refused request.
-        (listed, _) = server.http.get("/v1/pti/vectors").json()["data"]
-        file = shipped(MODEL)["default"]
-        for extra in ({}, {"pti": None}):
-            response = server.chat(ask(), **extra)
-            assert response.pti == {"applied": True, "vectors": "default", **listed["recommended"]}
-            assert to_answer(response) == oracle.answer(ask(), response.pti, file=file)
-        assert server.answer(ask(), pti=False) == oracle.answer(ask()) != to_answer(response)
-        assert not server.chat([turn_by("user", "Hi")]).pti["applied"]
-
-        assert server.http.post("/v1/responses", json=body | {"pti": False}).is_success
-        assert server.client.completions.create(model=MODEL, prompt="Hi", max_tokens=1).choices

@@ -1,6 +1,7 @@
 import pytest
 
-from vllm_pti.words import ObjectWords, chair_synonyms
+from vllm_pti.errors import PTIError
+from vllm_pti.words import ObjectWords, read_synonyms
 
 
 @pytest.mark.parametrize(
@@ -15,7 +16,7 @@ from vllm_pti.words import ObjectWords, chair_synonyms
     ],
 )
 def test_coco_classes(text, categories):
-    found = ObjectWords(chair_synonyms()).find(text)
+    found = ObjectWords(read_synonyms()).find(text)
     assert [mention.category for mention in found] == categories
 
 
@@ -27,3 +28,20 @@ def test_a_folders_own_classes_and_no_others():
         ("C++ book", "C++ book"),
         ("Cat", "kitten"),
     ]
+
+
+def test_a_seat_beside_a_toilet_is_no_chair():
+    words = ObjectWords(read_synonyms())
+    assert [m.category for m in words.find("Toilets with broken seats")] == ["toilet"]
+    assert [m.category for m in words.find("A bus with broken seats")] == ["bus", "chair"]
+
+
+@pytest.mark.parametrize(
+    "content", ["cat, moggy\nhat, cap", '\ufeff"Cat";"moggy";\r\n\r\n hat \tcap\r\n'], ids=ascii
+)
+def test_a_synonyms_file_replaces_chairs(tmp_path, content):
+    (tmp_path / "words").write_text(content)
+    found = ObjectWords(["cat", "hat"], tmp_path / "words").find("Moggies, a kitten and caps")
+    assert [mention.category for mention in found] == ["cat", "hat"]
+    with pytest.raises(PTIError, match="starts with one of the folder's classes"):
+        ObjectWords(["dog"], tmp_path / "words")

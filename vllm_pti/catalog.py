@@ -86,8 +86,10 @@ class Catalog:
         vectors = self.get(name)
         strengths = options.strengths(vectors.metadata.recommended)
         if strengths is None:
+            tried = vectors.metadata.measured
+            why = "since none beat the plain model safely" if tried else "since none were measured"
             raise PTIError(
-                f"pti: the vectors {name!r} recommend no strengths, so give lambda_k or lambda_v",
+                f"pti: the vectors {name!r} recommend no strengths, {why}; give your own",
                 "pti",
             )
         # A direction that is all zeros steers nothing, and the response should say so.

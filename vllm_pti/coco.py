@@ -1,19 +1,20 @@
 """Reads a COCO-format folder: photographs, their objects' masks and, if it has them, captions."""
 
-import json
-import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from pycocotools import mask as rle
 from pydantic import BaseModel, BeforeValidator, FiniteFloat, NonNegativeInt, PositiveInt
 
-from vllm_pti.errors import Model, PTIError, parse
+from vllm_pti.errors import PTIError
+from vllm_pti.files import Folder, read_image, read_json
 
 Id = Annotated[str, BeforeValidator(str)]
 # What COCO and CVAT, Roboflow and Label Studio call the file of objects.
@@ -81,35 +82,35 @@ class Captions(BaseModel):
 class Sample:
     path: Path
     picture: Picture
-    annotations: list[Annotation]
-    categories: set[str]
+    annotations: list[tuple[str, Annotation]]  # Each with its category's name.
     captions: list[str]
 
+    @property
+    def categories(self) -> set[str]:
+        return {category for category, _ in self.annotations}
+
     def image(self) -> Image.Image:
-        """Upright, and on white where it is transparent, as vLLM reads a request's image."""
-        try:
-            with Image.open(self.path) as file:
-                image = ImageOps.exif_transpose(file)
-                if image.mode == "I;16":  # Pillow would clip 16-bit grey to white.
-                    image = image.point(lambda value: value / 257)
-                image = image.convert("RGBA")
-        except (OSError, Image.DecompressionBombError) as error:
-            raise PTIError(f"Image {self.path} cannot be read: {error}") from None
+        image = read_image(self.path)
         if image.size != (self.picture.width, self.picture.height):
             raise PTIError(
                 f"Image {self.path} is {image.width}x{image.height} when upright, but was "
                 f"annotated at {self.picture.width}x{self.picture.height}. "
                 "Was it resized, or rotated by EXIF?"
             )
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+        return image
+
+    def objects(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each object's category and mask."""
+        size = self.picture.height, self.picture.width
+        try:
+            for category, annotation in self.annotations:
+                yield category, annotation.mask(*size)
+        except ValueError as error:
+            raise PTIError(f"Image {self.path} is {size[1]}x{size[0]}, and {error}.") from None
 
     def mask(self) -> np.ndarray:
         """Bool [height, width]: true on every annotated object."""
-        size = self.picture.height, self.picture.width
-        try:
-            return np.any([annotation.mask(*size) for annotation in self.annotations], axis=0)
-        except ValueError as error:
-            raise PTIError(f"Image {self.path} is {size[1]}x{size[0]}, and {error}.") from None
+        return reduce(np.maximum, (mask for _, mask in self.objects())).astype(bool)
 
 
 @dataclass(frozen=True)
@@ -123,15 +124,14 @@ def load_coco(path: Path) -> Dataset:
     root = path if path.is_dir() else path.parent
     if path.is_file() and root.absolute().name == "annotations":
         root = root.absolute().parent
-    files = defaultdict(list)
-    for folder, _, names in os.walk(root, followlinks=True):
-        for name in names:
-            files[name].append(Path(folder, name))
+    folder = Folder(root)
 
-    source = path if path.is_file() else find_instances(root, files)
+    source = path if path.is_file() else find_instances(folder)
     instances = read_json(Instances, source)
     categories = {category.id: category.name for category in instances.categories}
-    annotations: dict[str, list[Annotation]] = {picture.id: [] for picture in instances.images}
+    annotations: dict[str, list[tuple[str, Annotation]]] = {
+        picture.id: [] for picture in instances.images
+    }
     if len(annotations) < len(instances.images):
         raise PTIError(f"{source} gives two images the same id.")
     for annotation in instances.annotations:
@@ -140,7 +140,7 @@ def load_coco(path: Path) -> Dataset:
                 f"{source} has an object of category {annotation.category_id} in image "
                 f"{annotation.image_id}, but does not list that category or that image."
             )
-        annotations[annotation.image_id].append(annotation)
+        annotations[annotation.image_id].append((categories[annotation.category_id], annotation))
 
     captions = defaultdict(list)
     name = source.name.replace("instances", "captions", 1)
@@ -150,10 +150,9 @@ def load_coco(path: Path) -> Dataset:
 
     samples = [
         Sample(
-            find_image(picture.file_name, files, source),
+            folder.find(picture.file_name, source, hint=source.stem.removeprefix("instances_")),
             picture,
             annotations[picture.id],
-            {categories[annotation.category_id] for annotation in annotations[picture.id]},
             captions[picture.id],
         )
         for picture in instances.images
@@ -166,15 +165,8 @@ def load_coco(path: Path) -> Dataset:
     return Dataset(samples, list(categories.values()))
 
 
-def read_json(model: type[Model], path: Path) -> Model:
-    try:
-        data: Any = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise PTIError(f"{path} cannot be read as JSON: {error}") from None
-    return parse(model, data, str(path))
-
-
-def find_instances(root: Path, files: dict[str, list[Path]]) -> Path:
+def find_instances(folder: Folder) -> Path:
+    root, files = folder.root, folder.files
     names = [name for name in files if re.fullmatch(r"(?!captions|\.).*\.json", name)]
     names = list(filter(USUAL_NAME.fullmatch, names)) or names
     found = sorted(path for name in names for path in files[name])
@@ -184,19 +176,3 @@ def find_instances(root: Path, files: dict[str, list[Path]]) -> Path:
         listed = ", ".join(map(str, found[:5]))
         raise PTIError(f"{root} has several annotation files ({listed}). Give one as --coco.")
     return found[0]
-
-
-def find_image(file_name: str, files: dict[str, list[Path]], source: Path) -> Path:
-    """The file whose path ends most like `file_name`, which may be from another machine."""
-    parts = tuple(re.split(r"[\\/]", file_name))
-    by_match = defaultdict(list)
-    for path in files.get(parts[-1], []):
-        shared = sum(path.parts[-count:] == parts[-count:] for count in range(1, len(parts) + 1))
-        in_split = source.stem.removeprefix("instances_") in path.parts
-        by_match[path == source.parent.joinpath(*parts), shared, in_split].append(path)
-    if not by_match:
-        raise PTIError(f"Image {file_name}, listed in {source}, is missing.")
-    best, *others = sorted(by_match[max(by_match)])
-    if others:
-        raise PTIError(f"Image {file_name}, listed in {source}, could be {best} or {others[0]}.")
-    return best

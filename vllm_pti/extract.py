@@ -1,61 +1,33 @@
 """Extracts the paper's directions from the KV cache of a model run by transformers."""
 
 import random
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from PIL import Image
 from tqdm import tqdm
-from transformers import AutoModelForImageTextToText, AutoProcessor, DynamicCache
 
 from vllm_pti.coco import Dataset, Sample
 from vllm_pti.contrasts import PROMPT, Contrast, caption_contrast, object_contrast, random_contrast
 from vllm_pti.errors import PTIError
+from vllm_pti.local_model import LocalModel
 from vllm_pti.vectors import Metadata, Vectors, unit_heads
 from vllm_pti.words import ObjectWords
 
 
-class CacheReader:
-    def __init__(self, model: str, preprocessing: dict[str, Any], dtype: str) -> None:
-        try:
-            self.processor = AutoProcessor.from_pretrained(model)
-            self.model: Any = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
-        except (OSError, ValueError, ImportError) as error:
-            raise PTIError(f"{model} does not load as a vision-language model: {error}") from None
-        known = self.processor.image_processor.valid_kwargs.__annotations__
-        if unknown := sorted(preprocessing.keys() - known):
-            raise PTIError(f"--mm-processor-kwargs: {model} has no setting {unknown[0]!r}.")
-        self.model.to("cuda" if torch.cuda.is_available() else "cpu")
-        self.preprocessing = preprocessing
+@torch.inference_mode()
+def cached_rows(local: LocalModel, image: Image.Image, text: str) -> np.ndarray:
+    """[2, 2, layers, kv_heads, head_dim]: (the image rows' mean, the last row) × (K, V)."""
+    inputs = local.encode(image, text)
+    rows = local.prefill(inputs)[1].float()
+    means = rows[..., local.image_rows(inputs), :].mean(-2)
+    return torch.stack([means, rows[..., -1, :]]).cpu().numpy()
 
-    @torch.inference_mode()
-    def rows(self, image: Image.Image, text: str) -> np.ndarray:
-        """[2, 2, layers, kv_heads, head_dim]: (the image rows' mean, the last row) × (K, V)."""
-        content = [{"type": "image"}, {"type": "text", "text": text}]
-        prompt = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
-        # As in vLLM's chat route, the template alone decides on special tokens.
-        inputs = self.processor(
-            text=[prompt],
-            images=[[image]],
-            add_special_tokens=False,
-            return_tensors="pt",
-            **self.preprocessing,
-        ).to(self.model.device, self.model.dtype)
-        cache: Any = DynamicCache()
-        self.model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
 
-        is_image = inputs["input_ids"][0] == self.model.config.image_token_id
-        layers = []
-        for layer in cache.layers:
-            kv = torch.cat([layer.keys, layer.values]).float()  # [2, kv_heads, tokens, head_dim]
-            layers.append(torch.stack([kv[:, :, is_image].mean(2), kv[:, :, -1]]))
-        return torch.stack(layers, dim=2).cpu().numpy()
-
-    def difference(self, contrast: Contrast) -> np.ndarray:
-        return self.rows(*contrast.positive) - self.rows(*contrast.negative)
+def difference(local: LocalModel, contrast: Contrast) -> np.ndarray:
+    local.features.clear()
+    return cached_rows(local, *contrast.positive) - cached_rows(local, *contrast.negative)
 
 
 def aggregate(differences: np.ndarray, with_component: bool) -> np.ndarray:
@@ -99,34 +71,32 @@ def choose(
 
 
 def extract(
-    model: str,
+    load_model: Callable[[], LocalModel],
     dataset: Dataset,
+    words: ObjectWords,
     *,
-    pairs: int,
-    with_component: bool,
-    mask_ratio: float | None,
-    preprocessing: dict[str, Any],
-    dtype: str,
-    seed: int,
+    pairs: int = 100,
+    with_component: bool = True,
+    mask_ratio: float | None = None,
+    seed: int = 0,
 ) -> Vectors:
     """With `mask_ratio`, each image is contrasted with a randomly masked copy of itself."""
     rng = random.Random(seed)
-    words = ObjectWords(dataset.categories)
     for_image, for_text = choose(dataset, words, pairs, mask_ratio is None, rng)
-    reader = CacheReader(model, preprocessing, dtype)
+    local = load_model()
 
     image_contrasts = (
         object_contrast(sample) if mask_ratio is None else random_contrast(sample, mask_ratio, rng)
         for sample in tqdm(for_image, "Image pairs")
     )
-    differences = [reader.difference(contrast)[0] for contrast in image_contrasts]
+    differences = [difference(local, contrast)[0] for contrast in image_contrasts]
     image = aggregate(np.stack(differences), with_component)
     text = np.zeros_like(image)
     if for_text:
         text_contrasts = (
             caption_contrast(sample, words) for sample in tqdm(for_text, "Text pairs")
         )
-        differences = [reader.difference(contrast)[1] for contrast in text_contrasts]
+        differences = [difference(local, contrast)[1] for contrast in text_contrasts]
         text = aggregate(np.stack(differences), with_component)
         # The first layer's value depends on its token alone, so any difference is rounding.
         text[1, 0] = 0
@@ -138,8 +108,8 @@ def extract(
         "image_pairs": len(for_image),
         "text_pairs": len(for_text),
         "prompt": PROMPT,
-        "dtype": str(reader.model.dtype).removeprefix("torch."),
+        "dtype": str(local.model.dtype).removeprefix("torch."),
         "seed": seed,
     }
-    metadata = Metadata(model=model, preprocessing=preprocessing, made=made)
+    metadata = Metadata(model=local.name, preprocessing=local.preprocessing, made=made)
     return Vectors(np.concatenate([image, text]), metadata)

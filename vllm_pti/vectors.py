@@ -1,5 +1,6 @@
 """The vectors file: one model's directions, with how they were made and how hard to use them."""
 
+import hashlib
 import json
 import re
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from vllm_pti.errors import PTIError, parse
+from vllm_pti.files import write_atomically
 from vllm_pti.strengths import Strengths
 
 FORMAT_VERSION = "1"
@@ -38,15 +40,13 @@ class Vectors:
 
     def describe(self) -> dict[str, Any]:
         shape = dict(zip(("layers", "kv_heads", "head_dim"), self.shape, strict=True))
-        return self.metadata.model_dump() | {"shape": shape}
+        digest = hashlib.sha256(self.directions.tobytes()).hexdigest()
+        return self.metadata.model_dump() | {"shape": shape, "digest": digest}
 
     def save(self, path: Path) -> None:
-        """Replaces `path` in one step, so that a failure leaves an earlier file whole."""
         header = {"format_version": FORMAT_VERSION, "metadata": self.metadata.model_dump_json()}
         tensors = np.ascontiguousarray(self.directions, dtype=np.float32)
-        partial = path.with_name(f"{path.name}.partial")
-        partial.write_bytes(save(dict(zip(TENSORS, tensors, strict=True)), header))
-        partial.replace(path)
+        write_atomically(path, save(dict(zip(TENSORS, tensors, strict=True)), header))
 
     @classmethod
     def load(cls, path: Path) -> "Vectors":

@@ -1,10 +1,15 @@
 """Finds the names of object classes in English text, by CHAIR's rules."""
 
 import re
-from collections.abc import Iterable
-from importlib.resources import files
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
+from vllm_pti.coco import Sample
+from vllm_pti.errors import PTIError
+from vllm_pti.files import read_lines
+
+CHAIR_SYNONYMS = Path(__file__).with_name("chair_synonyms.txt")
 IRREGULAR_PLURALS = {
     "calf": "calves",
     "child": "children",
@@ -47,24 +52,23 @@ def plurals(phrase: str) -> list[str]:
     ]
 
 
-def chair_synonyms() -> dict[str, list[str]]:
-    """Each COCO class's words."""
-    text = files("vllm_pti").joinpath("chair_synonyms.txt").read_text(encoding="utf-8")
-    rows = [[normal(word) for word in line.split(",")] for line in text.splitlines()]
-    return {row[0]: row for row in rows}
+def read_synonyms(path: Path = CHAIR_SYNONYMS) -> dict[str, list[str]]:
+    """Each class's words. A line is a class's name and then its other words."""
+    synonyms: dict[str, list[str]] = {}
+    for _, line in read_lines(path):
+        words = [word for cell in re.split(r"[,;\t]", line) if (word := normal(cell.strip('" ')))]
+        if words:
+            synonyms.setdefault(words[0], []).extend(words)
+    return synonyms
 
 
-class ObjectWords:
-    """The words for some classes: their own names, and CHAIR's synonyms for COCO's classes."""
+class WordFinder:
+    """Finds phrases and their plurals, the longest first. One whose category is None is skipped."""
 
-    def __init__(self, categories: Iterable[str]) -> None:
-        synonyms = chair_synonyms()
-        names = {normal(category): category for category in categories}
-        words = {word: names[name] for name in names for word in synonyms.get(name, [])} | names
-        phrases = {phrase: words.get(word or "") for phrase, word in PHRASES.items()} | words
+    def __init__(self, phrases: Mapping[str, str | None]) -> None:
         self.categories = {
             plural: category for phrase, category in phrases.items() for plural in plurals(phrase)
-        } | phrases
+        } | dict(phrases)
         longest_first = sorted(filter(None, self.categories), key=len, reverse=True)
         choices = (r"[\s_-]+".join(map(re.escape, phrase.split())) for phrase in longest_first)
         self.pattern = re.compile(rf"(?<!\w)(?:{'|'.join(choices)})(?!\w)", re.IGNORECASE)
@@ -75,3 +79,29 @@ class ObjectWords:
             for match in self.pattern.finditer(text)
             if (category := self.categories.get(normal(match[0])))
         ]
+
+
+class ObjectWords(WordFinder):
+    """The words for some classes: their own names, and their synonyms."""
+
+    def __init__(self, categories: Iterable[str], synonyms_file: Path | None = None) -> None:
+        synonyms = read_synonyms(synonyms_file or CHAIR_SYNONYMS)
+        names = {normal(category): category for category in categories if normal(category)}
+        if synonyms_file and not names.keys() & synonyms.keys():
+            raise PTIError(f"No line of {synonyms_file} starts with one of the folder's classes.")
+        words = {word: names[name] for name in names for word in synonyms.get(name, [])} | names
+        super().__init__(
+            {phrase: words.get(word or "") for phrase, word in PHRASES.items()} | words
+        )
+
+    def find(self, text: str) -> list[Mention]:
+        mentions = super().find(text)
+        if any(normal(text[start:end]).startswith("toilet") for _, start, end in mentions):
+            # A toilet's seat is no chair.
+            return [m for m in mentions if not normal(text[m.start : m.end]).startswith("seat")]
+        return mentions
+
+    def present(self, sample: Sample) -> set[str]:
+        """CHAIR's truth: the annotated classes, and those that a caption names."""
+        named = {mention.category for caption in sample.captions for mention in self.find(caption)}
+        return sample.categories | named

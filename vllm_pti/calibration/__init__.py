@@ -1,0 +1,1 @@
+"""`vllm-pti calibrate`: directions fitted to a model, and checked on images held back."""

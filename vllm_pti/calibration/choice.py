@@ -1,0 +1,31 @@
+"""Chooses among settings by what they did on the images that were held back."""
+
+from collections.abc import Mapping
+
+Figures = Mapping[str, float]
+
+GUARDS = {
+    "recall fell": lambda steered, plain: steered["recall"] < plain["recall"],
+    "length changed by over 10%": lambda steered, plain: (
+        abs(steered["words"] - plain["words"]) > 0.1 * plain["words"]
+    ),
+    "repetition rose by over 2 points": lambda steered, plain: (
+        steered["repeated 4-grams"] > plain["repeated 4-grams"] + 2
+    ),
+    "POPE accuracy fell by over 1 point": lambda steered, plain: (
+        steered["POPE accuracy"] < plain["POPE accuracy"] - 1
+    ),
+    "it invented no fewer objects": lambda steered, plain: (
+        not all(steered[name] < plain[name] for name in ("CHAIRi", "CHAIRi, distinct"))
+    ),
+}
+
+
+def objections(steered: Figures, plain: Figures) -> list[str]:
+    return [objection for objection, applies in GUARDS.items() if applies(steered, plain)]
+
+
+def best(settings: Mapping[str, Figures], plain: Figures) -> str | None:
+    """Distinct objects decide, since a true one that is said again and again lowers CHAIRi."""
+    allowed = [name for name, figures in settings.items() if not objections(figures, plain)]
+    return min(allowed, key=lambda name: settings[name]["CHAIRi, distinct"], default=None)

@@ -1,0 +1,1 @@
+"""`vllm-pti eval`: hallucination benchmarks against any OpenAI-compatible server."""

@@ -61,7 +61,7 @@ def test_a_run_resumes_and_is_scored_again_without_a_server(run, coco, default_s
     # The server steers by default, and plain must still be plain.
     expected = oracle.answer([turn_by("user", image_part("cat"), PROMPT)], tokens=6)
     (plain,) = [r for r in replies if r["setting"] == "plain" and r["image"].endswith("cat.png")]
-    assert plain["text"] == oracle.processor.decode(expected.tokens, skip_special_tokens=True)
+    assert plain["text"] == oracle.processor.decode(expected.tokens).split("<end_of_utterance>")[0]
 
     journal = coco / "run/answers.jsonl"
     journal.write_bytes(journal.read_bytes()[:-30])

@@ -45,3 +45,9 @@ def test_a_synonyms_file_replaces_chairs(tmp_path, content):
     assert [mention.category for mention in found] == ["cat", "hat"]
     with pytest.raises(PTIError, match="starts with one of the folder's classes"):
         ObjectWords(["dog"], tmp_path / "words")
+
+
+def test_a_name_inside_another_things_name_is_no_mention():
+    text = "A dog eats hot dogs by a teddy bear."
+    assert [m.category for m in ObjectWords(["dog", "bear"]).find(text)] == ["dog"]
+    assert [m.category for m in ObjectWords(["dog", "hot dog"]).find(text)] == ["dog", "hot dog"]

@@ -11,12 +11,14 @@ from typing import Annotated
 import numpy as np
 from PIL import Image
 from pycocotools import mask as rle
-from pydantic import BaseModel, BeforeValidator, FiniteFloat, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, BeforeValidator, FiniteFloat, NonNegativeInt
 
 from vllm_pti.errors import PTIError
 from vllm_pti.files import Folder, read_image, read_json
 
 Id = Annotated[str, BeforeValidator(str)]
+# Label Studio writes null, and CVAT 0, for an image that it did not open.
+Side = Annotated[NonNegativeInt, BeforeValidator(lambda side: side or 0)]
 # What COCO and CVAT, Roboflow and Label Studio call the file of objects.
 USUAL_NAME = re.compile(r"instances.*\.json|.*\.coco\.json|result\.json")
 
@@ -24,13 +26,14 @@ USUAL_NAME = re.compile(r"instances.*\.json|.*\.coco\.json|result\.json")
 class Picture(BaseModel):
     id: Id
     file_name: str
-    width: PositiveInt
-    height: PositiveInt
+    width: Side = 0
+    height: Side = 0
 
 
 class Category(BaseModel):
     id: Id
     name: str
+    supercategory: str | None = None
 
 
 class RunLengths(BaseModel):
@@ -68,6 +71,13 @@ class Instances(BaseModel):
     categories: list[Category]
     annotations: list[Annotation]
 
+    def classes(self) -> list[str]:
+        """Without an unused parent of the others: Roboflow adds one, named for the project."""
+        used = {annotation.category_id for annotation in self.annotations}
+        parents = {c.supercategory for c in self.categories if c.supercategory != c.name}
+        names = (c.name for c in self.categories if c.id in used or c.name not in parents)
+        return list(dict.fromkeys(names))
+
 
 class Caption(BaseModel):
     image_id: Id
@@ -88,6 +98,11 @@ class Sample:
     @property
     def categories(self) -> set[str]:
         return {category for category, _ in self.annotations}
+
+    @property
+    def origin(self) -> str:
+        """The same for Roboflow's augmented copies of one photograph."""
+        return re.sub(r"\.rf\.\w+\.\w+$", "", self.picture.file_name)
 
     def image(self) -> Image.Image:
         image = read_image(self.path)
@@ -148,21 +163,19 @@ def load_coco(path: Path) -> Dataset:
     for caption in read_json(Captions, beside).annotations if beside.exists() else []:
         captions[caption.image_id].append(caption.caption.strip())
 
-    samples = [
-        Sample(
-            folder.find(picture.file_name, source, hint=source.stem.removeprefix("instances_")),
-            picture,
-            annotations[picture.id],
-            captions[picture.id],
-        )
-        for picture in instances.images
-    ]
-    claimed: dict[Path, str] = {}
-    for sample in samples:
-        name = sample.picture.file_name
-        if (other := claimed.setdefault(sample.path, name)) != name:
-            raise PTIError(f"Image {name} or {other} is missing: only {sample.path} fits both.")
-    return Dataset(samples, list(categories.values()))
+    samples: dict[Path, Sample] = {}
+    for picture in instances.images:
+        name = picture.file_name
+        file = folder.find(name, source, hint=source.stem.removeprefix("instances_"))
+        if not (picture.width and picture.height):
+            picture.width, picture.height = read_image(file).size
+        # Label Studio lists an image once for each person who annotated it.
+        sample = samples.setdefault(file, Sample(file, picture, [], []))
+        if (other := sample.picture.file_name) != name:
+            raise PTIError(f"Image {name} or {other} is missing: only {file} fits both.")
+        sample.annotations.extend(annotations[picture.id])
+        sample.captions.extend(captions[picture.id])
+    return Dataset(list(samples.values()), instances.classes())
 
 
 def find_instances(folder: Folder) -> Path:

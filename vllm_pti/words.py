@@ -25,6 +25,8 @@ ANIMALS = "bird cat dog horse sheep cow elephant bear zebra giraffe animal cub"
 PHRASES = {
     "home plate": None,
     "train track": None,
+    "hot dog": None,  # These two count only where they are classes themselves.
+    "teddy bear": None,
     "toilet seat": "toilet",
     "passenger jet": "jet",
     "passenger train": "train",

@@ -27,19 +27,17 @@ from PIL import Image
 
 from vllm_pti.catalog import shipped
 from vllm_pti.contrasts import PROMPT
-from vllm_pti.local_server import LocalServer, local_server
+from vllm_pti.local_server import CPU_ENV, LocalServer, local_server
+from vllm_pti.memory import KEEP_FREED_MEMORY
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FLAGS = [MODEL, "--host", "127.0.0.1", "--block-size", "32"]
 FLAGS += ["--mm-processor-kwargs", '{"do_image_splitting": false}']
 ENV = {
-    "VLLM_CPU_KVCACHE_SPACE": "2",
-    "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+    **CPU_ENV,
     "VLLM_NO_USAGE_STATS": "1",
-    # glibc otherwise hands large tensors back to the system, and faults in 3 GB anew each round.
-    # What that costs differs between two processes by more than steering does.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    # Page faults otherwise differ between two processes by more than steering costs.
+    **KEEP_FREED_MEMORY,
 }
 
 WARM_UP_ROUNDS = 2

@@ -10,14 +10,18 @@ from click.testing import CliRunner
 from oracle import DIRECTIONS
 from photos import BOX, DESCRIBE, MODEL, ONE_TILE, ask, photo
 
+from vllm_pti.attention import GROUPED
 from vllm_pti.calibration import fit as fitting
 from vllm_pti.calibration.choice import best, objections
+from vllm_pti.calibration.forcing import Forcing
 from vllm_pti.calibration.lessons import Lesson
-from vllm_pti.calibration.rewards import Rewards, Weights
-from vllm_pti.calibration.views import View, crop, whole
+from vllm_pti.calibration.loss import Weights, loss
+from vllm_pti.calibration.marks import Marker
+from vllm_pti.calibration.views import View, objects_in, random_box, whole
 from vllm_pti.cli import main
 from vllm_pti.cli.options import load_data
 from vllm_pti.local_model import LocalModel
+from vllm_pti.strengths import Strengths
 from vllm_pti.vectors import Vectors
 from vllm_pti.words import ObjectWords
 
@@ -28,7 +32,9 @@ BETTER = PLAIN | {"CHAIRi": 5, "CHAIRi, distinct": 10}
 
 @pytest.fixture(scope="module")
 def local():
-    return LocalModel(MODEL, ONE_TILE, "float32")
+    local = LocalModel(MODEL, ONE_TILE, "float32")
+    local.model.set_attn_implementation({"text_config": GROUPED})
+    return local
 
 
 @pytest.fixture
@@ -37,69 +43,83 @@ def cat(coco):
     return dataset.samples[0], words
 
 
-def test_what_is_fitted_is_what_is_served(local, cat, oracle, vectors_file):
+def test_what_is_fitted_is_what_is_served(local, cat, oracle, vectors_file, monkeypatch):
+    monkeypatch.setattr("vllm_pti.calibration.forcing.CANDIDATES", len(local.processor.tokenizer))
     expected = oracle.answer(ask(), dict.fromkeys(DIRECTIONS, 1))
     directions = torch.from_numpy(Vectors.load(vectors_file).directions)
-    lesson = Lesson(whole(*cat), DESCRIBE, None)
-    plain, steered = fitting.answer_logits(local, lesson, expected.tokens, directions)
-    logprobs = steered.log_softmax(-1)[range(len(steered)), expected.tokens]
-    assert logprobs.tolist() == pytest.approx(expected.logprobs, abs=1e-3)
-    assert plain[0].log_softmax(-1).max() == pytest.approx(
-        oracle.answer(ask()).logprobs[0], abs=1e-3
-    )
+    forcing = Forcing(local, cat[1], Weights())
+    plain = forcing.plain_pass(Lesson(whole(*cat), DESCRIBE), expected.tokens)
+    logits = forcing.steered_logits(plain, directions)
+    assert logits.argmax(-1).tolist() == plain.marks.taken.tolist()
+    assert logits.log_softmax(-1).amax(-1).tolist() == pytest.approx(expected.logprobs, abs=1e-3)
+    first = oracle.answer(ask()).logprobs[0]
+    assert plain.logits[0].log_softmax(-1).max() == pytest.approx(first, abs=1e-3)
 
 
 def test_a_fit_lowers_the_loss_and_resumes_to_the_same_result(local, cat, tmp_path, monkeypatch):
-    sample, words = cat
-    lessons = [Lesson(whole(sample, words), DESCRIBE, None, " A cat sits by a cup.", True)] * 4
-    rewards, schedule = (
-        Rewards(local.processor.tokenizer, words, Weights()),
-        fitting.Schedule(batch=1),
-    )
+    forcing = Forcing(local, cat[1], Weights())
+    lessons = [Lesson(whole(*cat), DESCRIBE, " A cat sits by a cup.")] * 8
 
     def fit(lessons, name):
-        return fitting.fit(local, lessons, rewards, (30, 3, 64), tmp_path / name, schedule)
+        return fitting.fit(forcing, lessons, (30, 3, 64), tmp_path / name)
 
-    def loss(directions):
-        return fitting.lesson_loss(local, lessons[0], rewards, torch.from_numpy(directions))
+    def total(directions):
+        return forcing.total_loss(lessons[:1], torch.from_numpy(directions))
 
     monkeypatch.setattr(fitting, "SAVE_EVERY", 1)
     directions = fit(lessons, "whole")
-    assert loss(directions) < loss(0 * directions) - 0.05
+    assert total(directions) < total(0 * directions) - 0.05
     with pytest.raises(AttributeError):
-        fit([*lessons[:2], None, None], "cut")
-    np.testing.assert_allclose(fit([None, None, *lessons[2:]], "cut"), directions, atol=1e-6)
+        fit([*lessons[:4], *[None] * 4], "cut")
+    np.testing.assert_allclose(fit([*[None] * 4, *lessons[4:]], "cut"), directions, atol=1e-6)
+
+    monkeypatch.setattr(fitting, "GRID", [(-1, -1), (1, 1), (0, 0)])
+    assert fitting.search_strengths(forcing, lessons[:1], directions) == Strengths.both(1, 1)
 
 
-def test_rewards(local):
-    tokenizer, weights = local.processor.tokenizer, Weights(false=8, true=2, repeat=1)
-    rewards = Rewards(tokenizer, ObjectWords(["dog", "hot dog", "cat", "car"]), weights)
-    view = View(None, None, False, frozenset({"dog"}), frozenset({"car"}))
+@pytest.mark.parametrize(
+    "text, word, sign",
+    [
+        ("I see a", " puppy", 1),
+        ("I see a", " cats", -1),
+        ("I see a", " car", 0),
+        ("I see a", " tree", 0),
+        ("I see a hot", " dog", -1),
+        ("A dog and a", " dog", 0),
+        ("A cat and a", " cat", -1),
+        ("So it is on and on and so it is on and on and so it is on and", " on", -1),
+    ],
+)
+def test_which_next_words_the_loss_favours(local, text, word, sign):
+    tokenizer = local.processor.tokenizer
+    marker = Marker(tokenizer, ObjectWords(["dog", "hot dog", "cat", "car"]))
+    *answer, token, neutral = tokenizer.encode(f"{text}{word} thing", add_special_tokens=False)
+    candidates = sorted({*answer, token, neutral})
+    view = View(None, present=frozenset({"dog"}), unsure=frozenset({"car"}))
+    marks = marker.mark([*answer, neutral], candidates, view)
+    logits = 30.0 * torch.nn.functional.one_hot(marks.taken, len(candidates))
+    logits[-1, candidates.index(token)] = 30
+    plain = logits.requires_grad_().log_softmax(-1)
+    loss(plain.detach(), plain, marks, None, Weights()).backward()
+    assert -logits.grad[-1, candidates.index(token)].round(decimals=2).sign() == sign
 
-    def worth(text, word):
-        *answer, token = tokenizer.encode(text + word, add_special_tokens=False)
-        return rewards.for_description([*answer, token], view, len(tokenizer))[-1, token]
 
-    assert [worth("I see a", word) for word in (" puppy", " cats", " car", " tree")] == [
-        2,
-        -8,
-        0,
-        0,
-    ]
-    assert worth("I see a hot", " dog") == -8
-    assert worth("A dog and a", " dog") == 0
-    assert worth("So it is on and on and so it is on and on and so it is on and", " on") == -1
+@pytest.mark.parametrize("truth", [True, False])
+def test_the_loss_favours_the_right_verdict(local, truth):
+    tokenizer = local.processor.tokenizer
     (yes,), (no,) = tokenizer([" Yes", " No"], add_special_tokens=False)["input_ids"]
-    assert rewards.for_verdict(False, len(tokenizer))[0, [yes, no]].tolist() == [-1, 1]
+    marks = Marker(tokenizer, ObjectWords(["dog"])).mark([no], [yes, no], View(None, frozenset()))
+    plain, says_yes = torch.tensor([[[0.5, 0.5]], [[0.6, 0.4]]]).log()
+    assert (loss(plain, says_yes, marks, truth, Weights()) < 0) == truth
 
 
 def test_a_crop_knows_which_objects_it_still_shows(cat):
     seen, area = set(), (BOX[2] - BOX[0]) * (BOX[3] - BOX[1])
     for seed in range(200):
-        view = crop(*cat, random.Random(seed))
-        across, down = (min(BOX[2 + n], view.box[2 + n]) - max(BOX[n], view.box[n]) for n in (0, 1))
+        box = random_box(cat[0], random.Random(seed))
+        across, down = (min(BOX[2 + n], box[2 + n]) - max(BOX[n], box[n]) for n in (0, 1))
         share = max(0, across) * max(0, down) / area
-        state = "cat" in view.present, "cat" in view.unsure
+        state = tuple("cat" in classes for classes in objects_in(box, *cat))
         assert state == (share >= 0.3, 0 < share < 0.3)
         seen.add(state)
     assert len(seen) >= 2
@@ -141,17 +161,7 @@ def test_a_run_with_boxes_only_and_classes_of_its_own(tmp_path):
     (tmp_path / "instances.json").write_text(json.dumps(content))
 
     def calibrate(*flags):
-        flags = [
-            "--coco",
-            tmp_path,
-            "-o",
-            tmp_path / "out",
-            "--max-tokens",
-            1,
-            "--passes",
-            1,
-            *flags,
-        ]
+        flags = ["--coco", tmp_path, "-o", tmp_path / "out", "--max-tokens=1", "--passes=1", *flags]
         flags += ["--mm-processor-kwargs", json.dumps(ONE_TILE)]
         return CliRunner().invoke(main, ["calibrate", MODEL, *map(str, flags)])
 
@@ -160,7 +170,7 @@ def test_a_run_with_boxes_only_and_classes_of_its_own(tmp_path):
     vectors = Vectors.load(tmp_path / "out")
     # One token names no object, so no setting can invent fewer.
     assert "Nothing beat the plain model" in result.stdout and not vectors.metadata.recommended
-    assert len(vectors.metadata.measured["settings"]) == 7 and vectors.metadata.made["images"] == 6
+    assert len(vectors.metadata.measured["settings"]) == 5 and vectors.metadata.made["images"] == 6
     assert np.linalg.norm(vectors.directions, axis=-1).max() > 0.02
 
     again = calibrate()

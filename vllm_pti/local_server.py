@@ -14,6 +14,9 @@ import httpx
 
 from vllm_pti.errors import PTIError
 
+# On a CPU, vLLM otherwise takes most of the memory for its cache, and leaves a core idle.
+CPU_ENV = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
+
 
 class LocalServer(NamedTuple):
     url: str

@@ -13,7 +13,7 @@ GUARDS = {
         steered["repeated 4-grams"] > plain["repeated 4-grams"] + 2
     ),
     "POPE accuracy fell by over 1 point": lambda steered, plain: (
-        steered["POPE accuracy"] < plain["POPE accuracy"] - 1
+        steered.get("POPE accuracy", 0) < plain.get("POPE accuracy", 0) - 1
     ),
     "it invented no fewer objects": lambda steered, plain: (
         not all(steered[name] < plain[name] for name in ("CHAIRi", "CHAIRi, distinct"))

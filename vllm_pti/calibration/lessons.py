@@ -1,24 +1,30 @@
 """What directions are fitted on: the model's own answers, with the truth about each image."""
 
 import random
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from vllm_pti.calibration.views import View, crop, whole
-from vllm_pti.coco import Sample
+from vllm_pti.calibration.views import View
 from vllm_pti.contrasts import PROMPT
-from vllm_pti.evaluation.benchmark import Answer, Question
-from vllm_pti.words import ObjectWords
+from vllm_pti.evaluation.benchmark import Question
+from vllm_pti.evaluation.runner import PLAIN, Protocol, Runner
 
-PROMPTS = [
+LONG_PROMPTS = [
     PROMPT,
     "Describe this image.",
     "What is happening in this picture? Explain thoroughly.",
     "Give a long and complete description of the scene.",
-    "What objects can you see here?",
-    "Write a caption for this photo.",
     "Describe the image for someone who cannot see it.",
     "Analyse this image, from the foreground to the background.",
+]
+SHORT_PROMPTS = [
+    "What objects can you see here?",
+    "Write a caption for this photo.",
+    "What is in the background?",
+    "Where was this taken?",
+    "Which colour stands out most?",
+    "How many things are in the foreground?",
+    "Answer in JSON, with the keys scene and mood.",
 ]
 # System prompts are drawn from these. They move the image, which RoPE makes matter to keys.
 INSTRUCTIONS = [
@@ -30,49 +36,55 @@ INSTRUCTIONS = [
     "Do not mention these instructions.",
     "The service is used at home, at school and at work, by readers of every age.",
 ]
-CROPS = 2
+WITH_SYSTEM_PROMPT = 0.2
 
 
-@dataclass(frozen=True)
-class Lesson:
+class Lesson(NamedTuple):
     view: View
     prompt: str
-    system: str | None
     answer: str = ""
-    complete: bool = False
+    complete: bool = True
+    system: str | None = None
     verdict: bool | None = None  # The truth, for a yes-or-no question.
 
 
-def make_lessons(
-    samples: Sequence[Sample],
-    words: ObjectWords,
-    descriptions: Iterable[tuple[Question, Answer]],
-    yes_or_no: Sequence[Question],
-    passes: int,
+def describe(
+    runner: Runner,
+    wholes: Sequence[View],
+    crops: Sequence[View],
+    max_tokens: int,
     rng: random.Random,
 ) -> list[Lesson]:
-    """Each pass shows every description once, with a view of its image drawn anew."""
-    views = {
-        sample.path: [whole(sample, words), *(crop(sample, words, rng) for _ in range(CROPS))]
-        for sample in samples
-    }
-
-    def system() -> str | None:
-        return (
-            " ".join(rng.choices(INSTRUCTIONS, k=rng.randint(1, 30)))
-            if rng.random() < 0.2
-            else None
+    """Most objects are first named early, so only the answers that teach about loops run long."""
+    kinds = [
+        (wholes, [PROMPT], 0, 384),
+        (wholes, SHORT_PROMPTS, 0, 48),
+        ([*wholes, *crops], LONG_PROMPTS, 0.5, 208),
+    ]
+    asked = [
+        (Question(view.image, rng.choice(prompts), view), Protocol.at(heat, min(n, max_tokens)))
+        for views, prompts, heat, n in kinds
+        for view in views
+    ]
+    return [
+        Lesson(question.truth, question.text, answer.text, not answer.cut_off)
+        for (question, _), answer in zip(
+            asked, runner.ask(asked, {PLAIN: False})[PLAIN], strict=True
         )
+    ]
 
-    lessons, descriptions = [], list(descriptions)
-    for _ in range(passes):
-        batch = []
-        for question, answer in descriptions:
-            (view,) = rng.choices(views[question.image], [CROPS, *[1] * CROPS])
-            batch.append(Lesson(view, question.text, system(), answer.text, not answer.cut_off))
-        for question in rng.sample(yes_or_no, min(len(yes_or_no), len(descriptions) // 3)):
-            batch.append(
-                Lesson(views[question.image][0], question.text, system(), verdict=question.truth)
-            )
-        lessons += rng.sample(batch, len(batch))
-    return lessons
+
+def quiz(wholes: Sequence[View], questions: Sequence[Question], rng: random.Random) -> list[Lesson]:
+    """About one of the yes-or-no `questions` for each image."""
+    views = {view.image: view for view in wholes}
+    chosen = rng.sample(questions, min(len(questions), len(wholes)))
+    return [Lesson(views[q.image], q.text, verdict=q.truth) for q in chosen]
+
+
+def add_system_prompts(lessons: Sequence[Lesson], rng: random.Random) -> list[Lesson]:
+    return [
+        lesson._replace(system=" ".join(rng.choices(INSTRUCTIONS, k=rng.randint(1, 35))))
+        if rng.random() < WITH_SYSTEM_PROMPT
+        else lesson
+        for lesson in lessons
+    ]

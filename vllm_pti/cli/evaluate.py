@@ -13,7 +13,7 @@ from vllm_pti.cli.options import (
     FOLDER,
     coco_option,
     json_object,
-    load_data,
+    load_labelled,
     stack,
     synonyms_option,
 )
@@ -82,6 +82,7 @@ images_option = click.option(
 def run(benchmark: "Benchmark", judge: dict[str, Any] | None = None, **options: Any) -> None:
     from vllm_pti.errors import PTIError
     from vllm_pti.evaluation.endpoint import Endpoint
+    from vllm_pti.evaluation.judge import add_judgements
     from vllm_pti.evaluation.mmhal import MMHal
     from vllm_pti.evaluation.report import Results, print_table, write_report
     from vllm_pti.evaluation.runner import PLAIN, Protocol, Runner
@@ -112,11 +113,10 @@ def run(benchmark: "Benchmark", judge: dict[str, Any] | None = None, **options: 
         settings["steered"] = True
     options["max_tokens"] = options["max_tokens"] or benchmark.max_tokens
     protocol = Protocol(**{name: options[name] for name in Protocol.__annotations__})
-    answers = runner.ask(benchmark, settings, protocol)
+    answers = runner.ask([(question, protocol) for question in benchmark.questions], settings)
     if judge and isinstance(benchmark, MMHal):
-        answers = runner.judge(
-            benchmark, answers, judge["model"], Endpoint(**judge) if online else None
-        )
+        endpoint = Endpoint(**judge) if online else None
+        answers = add_judgements(runner, benchmark, answers, judge["model"], endpoint)
 
     results = Results(
         benchmark=benchmark.name,
@@ -147,7 +147,7 @@ def chair(coco: Path, synonyms: Path | None, prompts: tuple[str, ...], **options
     from vllm_pti.contrasts import PROMPT
     from vllm_pti.evaluation.chair import Chair
 
-    dataset, words = load_data(coco, synonyms)
+    dataset, words = load_labelled(coco, synonyms)
     run(Chair(dataset.samples, words, list(dict.fromkeys(prompts)) or [PROMPT]), **options)
 
 
@@ -167,7 +167,7 @@ def pope(
     if data and not coco:
         run(Pope.read(data, Folder(images or data)), **options)
     elif coco and not data:
-        dataset, words = load_data(coco, synonyms)
+        dataset, words = load_labelled(coco, synonyms)
         run(Pope.build(dataset, dataset.samples, words), **options)
     else:
         raise click.UsageError("Give either --data or --coco.")

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,6 +41,15 @@ def load_data(coco: Path, synonyms: Path | None) -> tuple["Dataset", "ObjectWord
 
     dataset = load_coco(coco)
     return dataset, ObjectWords(dataset.categories, synonyms)
+
+
+def load_labelled(coco: Path, synonyms: Path | None) -> tuple["Dataset", "ObjectWords"]:
+    """An image with no object and no caption may only be waiting for its labels."""
+    dataset, words = load_data(coco, synonyms)
+    samples = [sample for sample in dataset.samples if sample.annotations or sample.captions]
+    if left_out := len(dataset.samples) - len(samples):
+        click.echo(f"Images left out for having no annotation: {left_out}.", err=True)
+    return replace(dataset, samples=samples), words
 
 
 coco_option = partial(

@@ -11,6 +11,7 @@ from vllm_pti.cli.options import (
     FILE,
     coco_option,
     load_data,
+    load_labelled,
     model_options,
     output_option,
     synonyms_option,
@@ -107,7 +108,7 @@ def extract(
 @coco_option(required=True)
 @synonyms_option
 @output_option
-@click.option("--passes", type=click.IntRange(1), default=1, help="Over the fitting answers.")
+@click.option("--passes", type=click.IntRange(1), default=2, help="Over the fitting answers.")
 @click.option("--max-tokens", type=click.IntRange(1), default=512, help="For each answer.")
 @model_options
 @click.argument("vllm_flags", nargs=-1, metavar="[-- VLLM FLAGS]")
@@ -118,7 +119,7 @@ def calibrate(
 
     Progress is kept beside the output, in a folder with the suffix .work, and a second run resumes.
     """
-    dataset, words = load_data(coco, synonyms)
+    dataset, words = load_labelled(coco, synonyms)
 
     from vllm_pti.calibration.calibrate import Calibration, Recipe
 
@@ -130,7 +131,7 @@ def calibrate(
     measured = vectors.metadata.measured
     for name, row in measured["settings"].items():
         shown = ("CHAIRs", "CHAIRi", "recall", "words", "repeated 4-grams", "POPE accuracy")
-        figures = ", ".join(f"{metric} {row[metric]:.1f}" for metric in shown)
+        figures = ", ".join(f"{metric} {row[metric]:.1f}" for metric in shown if metric in row)
         click.echo("; ".join([f"{name}: {figures}", *row.get("objections", [])]))
     if measured["chosen"]:
         click.echo(f"Wrote {output}, which recommends: {measured['chosen']}.")

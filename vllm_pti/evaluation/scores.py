@@ -43,11 +43,15 @@ def count_images(benchmark: Benchmark, answers: Sequence[Answer]) -> list[Counte
     ]
 
 
+def resampling(images: int) -> np.ndarray:
+    """How often each image counts: once in the first row, and then in each bootstrap resample."""
+    draws = np.random.default_rng(0).multinomial(images, np.full(images, 1 / images), RESAMPLES)
+    return np.vstack([np.ones(images), draws])
+
+
 def score(benchmark: Benchmark, answers: dict[str, list[Answer]]) -> dict[str, dict[str, Score]]:
     """By setting, then by metric. Every setting sees the same resamples of the images."""
-    images = len({question.image for question in benchmark.questions})
-    draws = np.random.default_rng(0).multinomial(images, np.full(images, 1 / images), RESAMPLES)
-    weights = np.vstack([np.ones(images), draws])
+    weights = resampling(len({question.image for question in benchmark.questions}))
 
     def resample(setting: str) -> dict[str, Metric]:
         counts = count_images(benchmark, answers[setting])

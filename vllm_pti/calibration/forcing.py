@@ -1,0 +1,99 @@
+"""Forces a lesson's answer through the plain model, and through the serving formula."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+from torch.func import functional_call
+from transformers import DynamicCache
+
+from vllm_pti.calibration.lessons import Lesson
+from vllm_pti.calibration.loss import Weights, loss
+from vllm_pti.calibration.marks import Marker, Marks
+from vllm_pti.files import read_image
+from vllm_pti.formula import steer
+from vllm_pti.local_model import LocalModel
+from vllm_pti.words import ObjectWords
+
+CANDIDATES = 2048  # Tokens that an answer's loss looks at. The others have next to no chance.
+OBJECT_BONUS = 4  # In nats, when those are chosen.
+KEPT_BYTES = 3.5 * 2**30
+
+
+class PlainPass(NamedTuple):
+    rows: Tensor  # Of tokens 0..N-2: [2 (key, value), layers, kv_heads, tokens, head_dim]
+    is_image: Tensor  # Bool [tokens]
+    feed: Tensor  # Token N-1, and the answer but for its last token.
+    candidates: Tensor
+    logits: Tensor  # [positions, candidates]
+    marks: Marks
+
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensor in (self.rows, self.logits, *self.marks))
+
+
+def steered_cache(rows: Tensor, is_image: Tensor, directions: Tensor) -> DynamicCache:
+    """The edit, at λ = 1."""
+    image, text = directions.unflatten(0, (2, 2))[..., None, :]
+    one = directions.new_ones(1)
+    rows = torch.cat([rows[..., :-1, :], steer(rows[..., -1:, :], text, one)], -2)
+    where = is_image.nonzero()[:, 0]
+    rows = rows.index_copy(-2, where, steer(rows.index_select(-2, where), image, one))
+    cache = DynamicCache()
+    for layer, (keys, values) in enumerate(rows.unbind(1)):
+        cache.update(keys[None], values[None], layer)
+    return cache
+
+
+class Forcing:
+    def __init__(self, local: LocalModel, words: ObjectWords, weights: Weights) -> None:
+        self.local, self.weights = local, weights
+        self.marker = Marker(local.processor.tokenizer, words)
+        self.kept: LRUCache[Lesson, PlainPass] = LRUCache(KEPT_BYTES, PlainPass.size)
+
+    def loss(self, lesson: Lesson, directions: Tensor) -> Tensor:
+        plain = self.kept.get(lesson) or self.plain_pass(lesson, self.tokens(lesson))
+        if plain.size() < KEPT_BYTES:
+            self.kept[lesson] = plain
+        logits = plain.logits, self.steered_logits(plain, directions)
+        before, after = (x.log_softmax(-1, torch.float32) for x in logits)
+        return loss(before, after, plain.marks, lesson.verdict, self.weights)
+
+    @torch.no_grad()
+    def total_loss(self, lessons: Iterable[Lesson], directions: Tensor) -> float:
+        return sum(float(self.loss(lesson, directions)) for lesson in lessons)
+
+    def tokens(self, lesson: Lesson) -> list[int]:
+        tokenizer = self.local.processor.tokenizer
+        answer = tokenizer.encode(lesson.answer, add_special_tokens=False)
+        return answer + [tokenizer.eos_token_id] * (lesson.complete or not answer)
+
+    @torch.no_grad()
+    def plain_pass(self, lesson: Lesson, answer: list[int]) -> PlainPass:
+        local, marker = self.local, self.marker
+        inputs = local.encode(read_image(lesson.view.image), lesson.prompt, lesson.system)
+        ids = inputs["input_ids"]
+        feed = torch.cat([ids[:, -1:], ids.new_tensor([answer[:-1]])], dim=1)
+        # Tokens 0..N-2. Whatever else has a value for each token is cut with them.
+        shorter = {key: x[:, :-1] if x.shape == ids.shape else x for key, x in inputs.items()}
+        prefix, rows = local.prefill(shorter)
+        logits = local.model(input_ids=feed, past_key_values=prefix).logits[0]
+
+        nearness = (logits - logits.amax(1, keepdim=True)).amax(0)
+        nearness[list(marker.endings[()])] += OBJECT_BONUS
+        nearness[[*answer, *marker.verdicts, local.processor.tokenizer.eos_token_id]] = torch.inf
+        candidates = nearness.topk(CANDIDATES).indices
+        marks = marker.mark(answer, candidates.tolist(), lesson.view)
+        marks = Marks(*(tensor.to(ids.device) for tensor in marks))
+        is_image = local.image_rows(inputs)[:-1]
+        return PlainPass(rows, is_image, feed, candidates, logits[:, candidates], marks)
+
+    def steered_logits(self, plain: PlainPass, directions: Tensor) -> Tensor:
+        model = self.local.model
+        head = model.lm_head.named_parameters("lm_head")
+        smaller = {name: tensor[plain.candidates] for name, tensor in head}
+        cache = steered_cache(plain.rows, plain.is_image, directions)
+        inputs: dict[str, Any] = {"input_ids": plain.feed, "past_key_values": cache}
+        return functional_call(model, smaller, kwargs=inputs, tie_weights=False).logits[0]

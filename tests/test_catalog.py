@@ -2,12 +2,15 @@
 
 import json
 import random
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from safetensors.numpy import save_file
 
+from vllm_pti.calibration.choice import best
+from vllm_pti.calibration.loss import Weights
 from vllm_pti.catalog import Catalog, shipped
 from vllm_pti.cli import main
 from vllm_pti.errors import PTIError
@@ -90,17 +93,23 @@ def test_a_local_copy_is_the_same_model(tmp_path, model):
 
 
 @pytest.mark.parametrize("size, shape", [("256M", SMOL_SHAPE), ("500M", (32, 5, 64))])
-def test_shipped_vectors_are_unit_and_recommend_strengths_that_did_no_harm(size, shape):
+def test_shipped_paper_vectors_are_unit_and_recommend_strengths_that_did_no_harm(size, shape):
     catalog = Catalog.load([], f"HuggingFaceTB/SmolVLM-{size}-Instruct", shape)
     assert list(catalog.files) == ["default", "paper"]
-    for vectors in catalog.files.values():
-        lengths = np.linalg.norm(vectors.directions, axis=-1)
-        assert np.allclose(lengths[lengths > 0], 1, atol=1e-5) and (lengths > 0).mean() > 0.9
-        *_, chosen, refused = vectors.metadata.measured["strengths"]
-        assert refused["harm"] and not chosen["harm"]
-        assert vectors.metadata.recommended == Strengths.both(
-            chosen["lambda_k"], chosen["lambda_v"]
-        )
+    vectors = catalog.get("paper")
+    lengths = np.linalg.norm(vectors.directions, axis=-1)
+    assert np.allclose(lengths[lengths > 0], 1, atol=1e-5) and (lengths > 0).mean() > 0.9
+    *_, chosen, refused = vectors.metadata.measured["strengths"]
+    assert refused["harm"] and not chosen["harm"]
+    assert vectors.metadata.recommended == Strengths.both(chosen["lambda_k"], chosen["lambda_v"])
+
+
+def test_the_shipped_fit_is_from_todays_loss_and_passed_todays_guards():
+    metadata = Catalog.load([], SMOL, SMOL_SHAPE).get("default").metadata
+    trials = dict(metadata.measured["settings"])
+    plain, strengths = trials.pop("plain"), metadata.recommended
+    assert best(trials, plain) == f"fitted at {strengths.lambda_k_img}, {strengths.lambda_v_img}"
+    assert metadata.made["weights"] == asdict(Weights())
 
 
 @pytest.mark.parametrize(

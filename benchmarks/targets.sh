@@ -24,5 +24,6 @@ schema='{"type": "object", "required": ["objects"], "additionalProperties": fals
 python "$here/short_answers.py" json -o "$out/schema" "$@" \
   --extra-body "{\"structured_outputs\": {\"json\": $schema}}"
 
-vllm-pti eval chair -o "$out/tiles" "$@" --limit 20 \
+# A CPU server can run out of memory if it encodes all of these tiles at once.
+vllm-pti eval chair -o "$out/tiles" "$@" --limit 20 --concurrency 8 \
   --extra-body '{"mm_processor_kwargs": {"do_image_splitting": true}}'

@@ -11,14 +11,13 @@ from typing import NamedTuple
 import click
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
 from vllm_pti.attention import GROUPED
-from vllm_pti.cli.options import FILE, coco_option, load_data, stack
+from vllm_pti.cli.options import FILE, coco_option, load_labelled, stack
 from vllm_pti.contrasts import PROMPT
 from vllm_pti.evaluation.benchmark import Answer
 from vllm_pti.formula import steer
-from vllm_pti.local_model import LocalModel
+from vllm_pti.local_model import LocalModel, cache_of
 from vllm_pti.strengths import Strengths
 from vllm_pti.vectors import Vectors
 
@@ -47,11 +46,11 @@ class Study:
         limit: int,
         max_tokens: int,
     ) -> None:
-        vectors, (dataset, self.words) = Vectors.load(file), load_data(coco, None)
+        vectors, (dataset, self.words) = Vectors.load(file), load_labelled(coco, None)
         chosen = Strengths.both(*strengths) if strengths else vectors.metadata.recommended
         if not chosen:
             raise click.UsageError(f"{file} recommends no strengths. Give --strengths.")
-        scaled = torch.tensor(chosen.values()).view(4, 1, 1, 1) * torch.tensor(vectors.directions)
+        scaled = torch.from_numpy(vectors.scaled(chosen))
         self.local = LocalModel(vectors.metadata.model, vectors.metadata.preprocessing, "auto")
         self.local.model.set_attn_implementation({"text_config": GROUPED})
         # [2 (key, value), layers, kv_heads, 1, head_dim] each
@@ -71,9 +70,8 @@ class Study:
         """`edit` takes and gives [batch, 2 (key, value), layers, kv_heads, tokens, head_dim]."""
         tokenizer = self.local.processor.tokenizer
         for rows in self.rows.split(BATCH):
-            cache, tokens, weights = DynamicCache(), [self.last_token.expand(len(rows), 1)], []
-            for layer, pair in enumerate(edit(rows).unbind(2)):
-                cache.update(*pair.unbind(1), layer)
+            cache, weights = cache_of(edit(rows)), []
+            tokens = [self.last_token.expand(len(rows), 1)]
             for _ in range(self.max_tokens):
                 output = self.local.model(
                     input_ids=tokens[-1], past_key_values=cache, output_attentions=attention

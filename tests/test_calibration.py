@@ -22,7 +22,7 @@ from vllm_pti.cli import main
 from vllm_pti.cli.options import load_data
 from vllm_pti.local_model import LocalModel
 from vllm_pti.strengths import Strengths
-from vllm_pti.vectors import Vectors
+from vllm_pti.vectors import Metadata, Vectors
 from vllm_pti.words import ObjectWords
 
 PLAIN = {"CHAIRi": 10, "CHAIRi, distinct": 20, "recall": 50, "words": 100}
@@ -74,7 +74,8 @@ def test_a_fit_lowers_the_loss_and_resumes_to_the_same_result(local, cat, tmp_pa
     np.testing.assert_allclose(fit([*[None] * 4, *lessons[4:]], "cut"), directions, atol=1e-6)
 
     monkeypatch.setattr(fitting, "GRID", [(-1, -1), (1, 1), (0, 0)])
-    assert fitting.search_strengths(forcing, lessons[:1], directions) == Strengths.both(1, 1)
+    vectors = Vectors(directions, Metadata(model=MODEL))
+    assert fitting.search_strengths(forcing, lessons[:1], vectors) == Strengths.both(1, 1)
 
 
 @pytest.mark.parametrize(

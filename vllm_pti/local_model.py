@@ -10,6 +10,15 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeatur
 from vllm_pti.errors import PTIError
 
 
+def cache_of(rows: torch.Tensor) -> DynamicCache:
+    """`rows` is [batch, 2 (key, value), layers, kv_heads, tokens, head_dim]."""
+    cache = DynamicCache()
+    for layer, pair in enumerate(rows.unbind(2)):
+        keys, values = pair.unbind(1)
+        cache.update(keys, values, layer)
+    return cache
+
+
 class LocalModel:
     def __init__(self, name: str, preprocessing: dict[str, Any], dtype: str) -> None:
         try:

@@ -38,6 +38,10 @@ class Vectors:
     def shape(self) -> tuple[int, ...]:
         return self.directions.shape[1:]
 
+    def scaled(self, strengths: Strengths) -> np.ndarray:
+        """Directions that do at λ = 1 what these do at `strengths`."""
+        return np.array(strengths.values(), np.float32).reshape(4, 1, 1, 1) * self.directions
+
     def describe(self) -> dict[str, Any]:
         shape = dict(zip(("layers", "kv_heads", "head_dim"), self.shape, strict=True))
         digest = hashlib.sha256(self.directions.tobytes()).hexdigest()

@@ -2,54 +2,36 @@
 
 import hashlib
 import json
-import math
-import os
 import random
-import secrets
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import click
-
 from vllm_pti.attention import GROUPED
-from vllm_pti.calibration.choice import best, objections
+from vllm_pti.calibration.choice import Candidate, best, objections
 from vllm_pti.calibration.fit import fit, search_strengths
 from vllm_pti.calibration.forcing import Forcing
 from vllm_pti.calibration.lessons import Lesson, add_system_prompts, describe, quiz
 from vllm_pti.calibration.loss import Weights
+from vllm_pti.calibration.server import answering
 from vllm_pti.calibration.split import hold_back
 from vllm_pti.calibration.trial import Trial
 from vllm_pti.calibration.views import crops, whole
 from vllm_pti.coco import Dataset, Sample
 from vllm_pti.errors import PTIError
-from vllm_pti.evaluation.endpoint import Endpoint
 from vllm_pti.evaluation.journal import digest
 from vllm_pti.evaluation.pope import Pope
 from vllm_pti.evaluation.runner import PLAIN, Runner
 from vllm_pti.extract import extract
 from vllm_pti.files import write_atomically
 from vllm_pti.local_model import LocalModel
-from vllm_pti.local_server import CPU_ENV, local_server
-from vllm_pti.memory import KEEP_FREED_MEMORY, keep_freed_memory, release_memory
+from vllm_pti.memory import keep_freed_memory
 from vllm_pti.strengths import Strengths
 from vllm_pti.vectors import Metadata, Vectors
 from vllm_pti.words import ObjectWords
 
-CONCURRENCY = 96
-MEAN_TOKENS = 400  # Of a running request. With a longer mean, fewer run at once.
-SERVER_FLAGS = [
-    "--enforce-eager",
-    "--skip-mm-profiling",
-    "--block-size=32",
-    "--max-model-len=auto",
-    f"--max-num-seqs={CONCURRENCY}",
-    "--max-num-batched-tokens=2048",  # This bounds the images that are encoded at once.
-    "--mm-processor-cache-gb=0.1",
-]
 PAIRS = 50
 SEARCH_LESSONS = 20
 # A fit is made for λ = 1. The others are tried, in this order, until one passes the guards.
@@ -123,7 +105,7 @@ class Calibration:
         forcing = Forcing(local, self.words, Weights())
         directions = fit(forcing, order, paper.shape, self.work / "fit.pt")
 
-        strengths = search_strengths(forcing, order[-SEARCH_LESSONS:], paper.directions)
+        strengths = search_strengths(forcing, order[-SEARCH_LESSONS:], paper)
         paper.metadata.recommended = strengths
         paper.save(self.file("paper"))
         made = {"by": "calibrate", "images": len(self.fitting.samples), "lessons": len(lessons)}
@@ -135,23 +117,17 @@ class Calibration:
         files = {kind: Vectors.load(self.file(kind)) for kind in ("fitted", "paper")}
         paper = files["paper"].metadata.recommended
         assert paper
-        candidates = [("paper", paper)]
-        candidates += [("fitted", Strengths.both(value, value)) for value in FITTED_STRENGTHS]
-        named = {
-            f"{kind} at {s.lambda_k_img}, {s.lambda_v_img}": (kind, s) for kind, s in candidates
-        }
-        settings: dict[str, Any] = {PLAIN: False}
+        first, *weaker = (Candidate("fitted", Strengths.both(x, x)) for x in FITTED_STRENGTHS)
+        tried = [Candidate("paper", paper), first]
         with self.server("trials", list(files)) as runner:
-            for name, (kind, strengths) in named.items():
-                settings[name] = dict(strengths, vectors=kind)
-                if kind == "fitted":  # The runner asks only for the answers that it lacks.
-                    trials = self.trial.run(runner, settings)
-                    if not objections(trials[name], trials[PLAIN]):
-                        break
+            trials = self.trial.run(runner, {PLAIN: False} | {c.name: c.pti for c in tried})
+            plain = trials.pop(PLAIN)
+            while weaker and objections(trials[tried[-1].name], plain):
+                tried.append(candidate := weaker.pop(0))
+                trials |= self.trial.run(runner, {candidate.name: candidate.pti})
 
-        plain = trials.pop(PLAIN)
         winner = best(trials, plain)
-        kind, recommended = named[winner] if winner else ("fitted", None)
+        kind, recommended = next((c for c in tried if c.name == winner), ("fitted", None))
         vectors = files[kind]
         rows = {name: {**row, "objections": objections(row, plain)} for name, row in trials.items()}
         vectors.metadata.recommended = recommended
@@ -163,23 +139,6 @@ class Calibration:
         }
         return vectors
 
-    @contextmanager
-    def server(self, stage: str, kinds: Sequence[str]) -> Iterator[Runner]:
-        """Answers come from the engine that will serve the directions."""
-        folder, recipe = self.work / stage, self.recipe
-        if (done := folder / "done").exists():
-            yield Runner(folder, None, CONCURRENCY)
-            return
-        release_memory()  # What transformers had.
-        click.echo(f"Starting a server for the {stage}.", err=True)
-        command = [sys.executable, "-m", "vllm_pti.cli", "serve", recipe.model, *SERVER_FLAGS]
-        command += [f"--vectors={kind}={self.file(kind)}" for kind in kinds]
-        command += [f"--dtype={recipe.dtype}"]
-        command += [f"--mm-processor-kwargs={json.dumps(recipe.preprocessing)}"]
-        token_bytes = 2 * 2 * math.prod(Vectors.load(self.file("paper")).shape)  # 16-bit K and V.
-        cache_gib = min(8, math.ceil(CONCURRENCY * MEAN_TOKENS * token_bytes / 2**30))
-        env = CPU_ENV | KEEP_FREED_MEMORY | {"VLLM_CPU_KVCACHE_SPACE": str(cache_gib)}
-        env |= {**os.environ, "VLLM_API_KEY": secrets.token_hex()}
-        with local_server([*command, *self.flags], self.work / f"{stage}.log", env) as server:
-            yield Runner(folder, Endpoint(server.url, env["VLLM_API_KEY"]), CONCURRENCY)
-        done.touch()
+    def server(self, stage: str, kinds: Sequence[str]) -> AbstractContextManager[Runner]:
+        files = {kind: self.file(kind) for kind in kinds}
+        return answering(self.work / stage, files, [f"--dtype={self.recipe.dtype}", *self.flags])

@@ -1,6 +1,9 @@
 """Chooses among settings by what they did on the images that were held back."""
 
 from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from vllm_pti.strengths import Strengths
 
 Figures = Mapping[str, float]
 
@@ -19,6 +22,19 @@ GUARDS = {
         not all(steered[name] < plain[name] for name in ("CHAIRi", "CHAIRi, distinct"))
     ),
 }
+
+
+class Candidate(NamedTuple):
+    vectors: str
+    strengths: Strengths
+
+    @property
+    def name(self) -> str:
+        return f"{self.vectors} at {self.strengths.lambda_k_img}, {self.strengths.lambda_v_img}"
+
+    @property
+    def pti(self) -> dict[str, Any]:
+        return dict(self.strengths, vectors=self.vectors)
 
 
 def objections(steered: Figures, plain: Figures) -> list[str]:

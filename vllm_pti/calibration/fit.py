@@ -15,6 +15,7 @@ from vllm_pti.calibration.whitening import Whitening
 from vllm_pti.errors import PTIError
 from vllm_pti.files import write_atomically
 from vllm_pti.strengths import Strengths
+from vllm_pti.vectors import Vectors
 
 BATCH = 2
 LEARNING_RATE = 8e-3
@@ -48,20 +49,18 @@ def fit(
         warm_up, decay = min(1, (step + 1) / (0.05 * steps)), 1 - step / steps
         rate = LEARNING_RATE * warm_up * decay
         directions = directions.detach() - rate * optimizer.step(gradients)
-        if optimizer.steps % SAVE_EVERY == 0:
+        if optimizer.steps % SAVE_EVERY == 0 or optimizer.steps == steps:
             saved = io.BytesIO()
             torch.save((directions, vars(optimizer)), saved)
             write_atomically(checkpoint, saved.getvalue())
     return directions.cpu().numpy()
 
 
-def search_strengths(
-    forcing: Forcing, lessons: Sequence[Lesson], directions: np.ndarray
-) -> Strengths:
-    """Those in the grid with the lowest loss. The formula sees only their product with d."""
+def search_strengths(forcing: Forcing, lessons: Sequence[Lesson], vectors: Vectors) -> Strengths:
+    """Those in the grid with the lowest loss."""
 
     def loss(strengths: Strengths) -> float:
-        scaled = torch.tensor(strengths.values()).view(4, 1, 1, 1) * torch.from_numpy(directions)
-        return forcing.total_loss(lessons, scaled.to(forcing.local.model.device))
+        directions = torch.from_numpy(vectors.scaled(strengths))
+        return forcing.total_loss(lessons, directions.to(forcing.local.model.device))
 
     return min(tqdm([Strengths.both(*pair) for pair in GRID], "Strengths"), key=loss)

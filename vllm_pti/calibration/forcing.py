@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from cachetools import LRUCache
 from torch import Tensor
 from torch.func import functional_call
 from transformers import DynamicCache
@@ -14,12 +13,12 @@ from vllm_pti.calibration.loss import Weights, loss
 from vllm_pti.calibration.marks import Marker, Marks
 from vllm_pti.files import read_image
 from vllm_pti.formula import steer
-from vllm_pti.local_model import LocalModel
+from vllm_pti.local_model import LocalModel, cache_of
 from vllm_pti.words import ObjectWords
 
 CANDIDATES = 2048  # Tokens that an answer's loss looks at. The others have next to no chance.
 OBJECT_BONUS = 4  # In nats, when those are chosen.
-KEPT_BYTES = 3.5 * 2**30
+KEPT_BYTES = 3 * 2**30
 
 
 class PlainPass(NamedTuple):
@@ -41,22 +40,22 @@ def steered_cache(rows: Tensor, is_image: Tensor, directions: Tensor) -> Dynamic
     rows = torch.cat([rows[..., :-1, :], steer(rows[..., -1:, :], text, one)], -2)
     where = is_image.nonzero()[:, 0]
     rows = rows.index_copy(-2, where, steer(rows.index_select(-2, where), image, one))
-    cache = DynamicCache()
-    for layer, (keys, values) in enumerate(rows.unbind(1)):
-        cache.update(keys[None], values[None], layer)
-    return cache
+    return cache_of(rows[None])
 
 
 class Forcing:
     def __init__(self, local: LocalModel, words: ObjectWords, weights: Weights) -> None:
         self.local, self.weights = local, weights
         self.marker = Marker(local.processor.tokenizer, words)
-        self.kept: LRUCache[Lesson, PlainPass] = LRUCache(KEPT_BYTES, PlainPass.size)
+        # Each pass needs every lesson once, so evicting one for another would only lose hits.
+        self.kept: dict[Lesson, PlainPass] = {}
+        self.room = KEPT_BYTES
 
     def loss(self, lesson: Lesson, directions: Tensor) -> Tensor:
         plain = self.kept.get(lesson) or self.plain_pass(lesson, self.tokens(lesson))
-        if plain.size() < KEPT_BYTES:
+        if lesson not in self.kept and plain.size() < self.room:
             self.kept[lesson] = plain
+            self.room -= plain.size()
         logits = plain.logits, self.steered_logits(plain, directions)
         before, after = (x.log_softmax(-1, torch.float32) for x in logits)
         return loss(before, after, plain.marks, lesson.verdict, self.weights)

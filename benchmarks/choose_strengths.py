@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 from vllm import LLM, SamplingParams
 
-from vllm_pti.cli.options import load_data
+from vllm_pti.cli.options import load_labelled
 from vllm_pti.contrasts import PROMPT
 from vllm_pti.evaluation.benchmark import Answer
 from vllm_pti.evaluation.chair import Chair
@@ -34,7 +34,7 @@ METRICS = ("CHAIRs", "CHAIRi", "recall", "repeated 4-grams")
 @click.option("--answers", "saved", type=Path, required=True, help="Progress, for resuming.")
 @click.option("--max-tokens", default=160)
 def main(file: Path, coco: Path, saved: Path, max_tokens: int) -> None:
-    vectors, (dataset, words) = Vectors.load(file), load_data(coco, None)
+    vectors, (dataset, words) = Vectors.load(file), load_labelled(coco, None)
     metadata, chair = vectors.metadata, Chair(dataset.samples, words, [PROMPT])
     text = {"type": "text", "text": PROMPT}
     chats = [

@@ -14,7 +14,7 @@ from contextlib import suppress
 import click
 
 from vllm_pti.cli.evaluate import run, run_options
-from vllm_pti.cli.options import coco_option, load_data
+from vllm_pti.cli.options import coco_option, load_labelled
 from vllm_pti.evaluation.benchmark import Benchmark, Question, percent
 from vllm_pti.evaluation.chair import Chair
 from vllm_pti.words import plurals
@@ -80,7 +80,7 @@ class Json(Chair):
 @coco_option(required=True)
 @run_options
 def main(task, coco, **options):
-    dataset, words = load_data(coco, None)
+    dataset, words = load_labelled(coco, None)
     samples = dataset.samples
     run(
         Facts(samples, words) if task == "facts" else Json(samples, words, [JSON_PROMPT]), **options

@@ -92,10 +92,20 @@ def test_each_tools_export_reads_the_same(tmp_path, export, capsys):
     assert "no annotation: 1" in capsys.readouterr().err
 
 
+def test_an_image_with_only_a_caption_is_scored_but_not_fitted_on(tmp_path):
+    roboflow(tmp_path, [f"{n}.jpg" for n in range(8)])
+    captions = {"annotations": [{"image_id": 7, "caption": "A cone."}]}
+    (tmp_path / "train/captions.json").write_text(json.dumps(captions))
+    assert len(load_labelled(tmp_path, None)[0].samples) == 8
+    flags = ["--coco", str(tmp_path), "-o", str(tmp_path / "out")]
+    errors = CliRunner().invoke(main, ["calibrate", "no/model", *flags]).stderr
+    assert "no annotation: 1" in errors and "8 annotated images, and has 7" in errors
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_copies_of_a_photograph_are_held_back_together(tmp_path, seed):
     roboflow(tmp_path, [f"{n // 3}_jpg.rf.{n:x}.jpg" for n in range(37)])
-    held, fitting = hold_back(load_coco(tmp_path).samples, seed)
+    held, fitting = hold_back(load_labelled(tmp_path, None)[0].samples, seed)
     photos = [{sample.path.name.split("_")[0] for sample in part} for part in (held, fitting)]
     assert (len(held), len(fitting)) == (9, 27) and not photos[0] & photos[1]
 

@@ -13,11 +13,10 @@ HELD_BACK = 0.25
 
 
 def hold_back(samples: Iterable[Sample], seed: int) -> tuple[list[Sample], list[Sample]]:
-    """The samples held back, and those to fit on. One with no object is in neither."""
+    """The samples held back, and those to fit on."""
     copies = defaultdict(list)
     for sample in sorted(samples, key=lambda sample: sample.picture.id):
-        if sample.annotations:
-            copies[sample.origin].append(sample)
+        copies[sample.origin].append(sample)
     photos = list(copies.values())
     if len(photos) < MIN_IMAGES:
         raise PTIError(f"Calibration needs {MIN_IMAGES} annotated images, and has {len(photos)}.")

@@ -43,10 +43,12 @@ def load_data(coco: Path, synonyms: Path | None) -> tuple["Dataset", "ObjectWord
     return dataset, ObjectWords(dataset.categories, synonyms)
 
 
-def load_labelled(coco: Path, synonyms: Path | None) -> tuple["Dataset", "ObjectWords"]:
-    """An image with no object and no caption may only be waiting for its labels."""
+def load_labelled(
+    coco: Path, synonyms: Path | None, captions_suffice: bool = True
+) -> tuple["Dataset", "ObjectWords"]:
+    """An image with no label may only be waiting for its labels."""
     dataset, words = load_data(coco, synonyms)
-    samples = [sample for sample in dataset.samples if sample.annotations or sample.captions]
+    samples = [s for s in dataset.samples if s.annotations or (captions_suffice and s.captions)]
     if left_out := len(dataset.samples) - len(samples):
         click.echo(f"Images left out for having no annotation: {left_out}.", err=True)
     return replace(dataset, samples=samples), words

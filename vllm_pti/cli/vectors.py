@@ -119,7 +119,8 @@ def calibrate(
 
     Progress is kept beside the output, in a folder with the suffix .work, and a second run resumes.
     """
-    dataset, words = load_labelled(coco, synonyms)
+    # Captions leave most objects out, and a fit would learn those as false.
+    dataset, words = load_labelled(coco, synonyms, captions_suffice=False)
 
     from vllm_pti.calibration.calibrate import Calibration, Recipe
 

@@ -9,6 +9,9 @@ READY := .venv/.ready-$(DEVICE)
 SERVE_cpu := --enforce-eager --block-size 32 --mm-processor-kwargs '{"do_image_splitting": false}'
 ENV_cpu := VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_NUM_OF_RESERVED_CPU=0
 
+# uv installs no bytecode. If Python may not keep any, each of an engine's processes compiles vLLM.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup serve test lint pins
 
 setup: $(READY)

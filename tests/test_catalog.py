@@ -92,9 +92,13 @@ def test_a_local_copy_is_the_same_model(tmp_path, model):
     assert not Catalog.load([saved(tmp_path / "v")], model, SHAPE).foreign
 
 
-@pytest.mark.parametrize("size, shape", [("256M", SMOL_SHAPE), ("500M", (32, 5, 64))])
-def test_shipped_paper_vectors_are_unit_and_recommend_strengths_that_did_no_harm(size, shape):
-    catalog = Catalog.load([], f"HuggingFaceTB/SmolVLM-{size}-Instruct", shape)
+@pytest.fixture(params=[("256M", SMOL_SHAPE), ("500M", (32, 5, 64))], ids=["256M", "500M"])
+def catalog(request):
+    size, shape = request.param
+    return Catalog.load([], f"HuggingFaceTB/SmolVLM-{size}-Instruct", shape)
+
+
+def test_shipped_paper_vectors_are_unit_and_recommend_strengths_that_did_no_harm(catalog):
     assert list(catalog.files) == ["default", "paper"]
     vectors = catalog.get("paper")
     lengths = np.linalg.norm(vectors.directions, axis=-1)
@@ -104,8 +108,8 @@ def test_shipped_paper_vectors_are_unit_and_recommend_strengths_that_did_no_harm
     assert vectors.metadata.recommended == Strengths.both(chosen["lambda_k"], chosen["lambda_v"])
 
 
-def test_the_shipped_fit_is_from_todays_loss_and_passed_todays_guards():
-    metadata = Catalog.load([], SMOL, SMOL_SHAPE).get("default").metadata
+def test_the_shipped_fit_is_from_todays_loss_and_passed_todays_guards(catalog):
+    metadata = catalog.get("default").metadata
     trials = dict(metadata.measured["settings"])
     plain, strengths = trials.pop("plain"), metadata.recommended
     assert best(trials, plain) == f"fitted at {strengths.lambda_k_img}, {strengths.lambda_v_img}"

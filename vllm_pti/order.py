@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 from copy import copy
+from typing import Annotated
 
-from pydantic import StrictInt
+from pydantic import Field, StrictInt
 from vllm import SamplingParams
 from vllm.multimodal.inputs import PlaceholderRange
 
@@ -16,6 +17,8 @@ KEY = "vllm_pti"  # In `SamplingParams.extra_args`.
 class Order(Steering):
     # N, where it is less than the whole prompt, as when an answer is continued.
     prompt_length: StrictInt | None = None
+    # Or the number of tokens after those N, for a caller that cannot count an image's tokens.
+    answer_length: Annotated[StrictInt, Field(ge=0)] = 0
 
     def attach(self, params: SamplingParams) -> SamplingParams:
         params = copy(params)
@@ -24,7 +27,9 @@ class Order(Steering):
 
     def boundary(self, num_prompt_tokens: int, images: Iterable[PlaceholderRange]) -> int:
         """N-1: the rows before it are edited, and it is the first token to see the edit."""
-        length = num_prompt_tokens if self.prompt_length is None else self.prompt_length
+        length = self.prompt_length
+        if length is None:
+            length = num_prompt_tokens - self.answer_length
         if not 2 <= length <= num_prompt_tokens:
             raise PTIError(f"pti: the prompt length must be from 2 to {num_prompt_tokens}", "pti")
         if any(stop >= length for _, stop in image_spans(images)):

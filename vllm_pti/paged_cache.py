@@ -83,6 +83,11 @@ class PagedCache:
         for layer, edited in zip(self.layers, blocks.unbind(1), strict=True):
             layer.index_copy_(0, target, edited)
 
+    def keys(self, layer: int, blocks: Tensor) -> Tensor:
+        """[kv_heads, tokens, head_dim]"""
+        keys = self.layers[layer][blocks].flatten(1)[:, self.offsets.chunk(2)[0]]
+        return keys.unflatten(1, self.rows_shape[1:]).transpose(0, 1).flatten(1, 2)
+
     def holds_plain_rows(self) -> bool:
         """Whether a row is its key and then its value, side by side, as on GPUs."""
         _, heads, block_size, dim = self.rows_shape

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -41,14 +42,9 @@ class Edit:
     sources: tuple[dict[int, int], ...]
 
     def jobs(self, group: int, block_size: int, kernel_block_size: int) -> Jobs:
-        """A backend may split each of the scheduler's blocks into several of its own."""
         table, sources = np.array(self.block_ids[group]), self.sources[group]
         indices = np.array(list(sources))
-        parts = block_size // kernel_block_size
-
-        def split(blocks: np.ndarray) -> np.ndarray:
-            return (blocks[:, None] * parts + np.arange(parts)).ravel()
-
+        split = partial(kernel_blocks, parts=block_size // kernel_block_size)
         is_image = np.zeros(len(table) * block_size, bool)
         for start, stop in self.plan.image_spans:
             is_image[start:stop] = True
@@ -63,6 +59,11 @@ class Edit:
             image_rows=is_image.reshape(-1, kernel_block_size)[kernel_indices],
             strengths=np.full((count, 2, 2), np.reshape(self.plan.strengths, (2, 2)), np.float32),
         )
+
+
+def kernel_blocks(blocks: np.ndarray, parts: int) -> np.ndarray:
+    """A backend may split each of the scheduler's blocks into several of its own."""
+    return (blocks[:, None] * parts + np.arange(parts)).ravel()
 
 
 def batch(edits: Sequence[Edit], group: int, block_size: int, kernel_block_size: int) -> Jobs:

@@ -1,5 +1,6 @@
 """Stops a steered prefill one token short, and sends the edit with the step that follows."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -13,8 +14,10 @@ from vllm.v1.request import Request
 from vllm_pti.engine.edits import Edit, Plan
 from vllm_pti.engine.kv_cache_manager import PTIKVCacheManager
 from vllm_pti.engine.startup import start
+from vllm_pti.engine.surveys import Chunk, Survey, image_ranges
 from vllm_pti.errors import PTIError, parse
 from vllm_pti.order import KEY, Order, image_spans
+from vllm_pti.sadt.probe import PROBE_KEY, Probe
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -32,24 +35,29 @@ class PTIScheduler(Scheduler):
         super().__init__(vllm_config, *args, **kwargs)
         self.manager = PTIKVCacheManager.adopt(self.kv_cache_manager)
         self.refusals: dict[str, str] = {}
+        self.surveys: dict[str, Survey] = {}
 
     def add_request(self, request: Request) -> None:
-        extra_args = request.sampling_params and request.sampling_params.extra_args
-        if extra_args and KEY in extra_args:
-            try:
+        extra_args = (request.sampling_params and request.sampling_params.extra_args) or {}
+        try:
+            if KEY in extra_args:
                 self._plan(request, parse(Order, extra_args[KEY], KEY))
-            except PTIError as error:
-                # An exception here would end the engine. vLLM fails the requests in this set.
-                logger.error("Request %s cannot be steered. %s", request.request_id, error)
-                self.refusals[request.request_id] = str(error)
-                self.grammar_compile_error_reqs.add(request.request_id)
+            if PROBE_KEY in extra_args:
+                probe = parse(Probe, extra_args[PROBE_KEY], PROBE_KEY)
+                self.surveys[request.request_id] = Survey.of(probe, request, self.vllm_config)
+                request.skip_reading_prefix_cache = True  # A hit has no hidden states to read.
+        except PTIError as error:
+            # An exception here would end the engine. vLLM fails the requests in this set.
+            logger.error("Request %s is refused. %s", request.request_id, error)
+            self.refusals[request.request_id] = str(error)
+            self.grammar_compile_error_reqs.add(request.request_id)
         super().add_request(request)
 
     def _plan(self, request: Request, order: Order) -> None:
         if request.resumable:
             raise PTIError("pti: streaming input cannot be steered")
         self.catalog.get(order.vectors)
-        images = [item.mm_position for item in request.mm_features if item.modality == "image"]
+        images = image_ranges(request)
         if not images:
             logger.warning("Request %s has no image, and is not steered.", request.request_id)
             return
@@ -81,7 +89,16 @@ class PTIScheduler(Scheduler):
             output.pti_edits = edits  # type: ignore[attr-defined]
             if not self.use_v2_model_runner:
                 self._resend_block_tables(output, edits)
+        if self.surveys:
+            output.pti_chunks = list(self._surveyed_chunks(output))  # type: ignore[attr-defined]
         return output
+
+    def _surveyed_chunks(self, output: SchedulerOutput) -> Iterator[Chunk]:
+        for request_id in self.surveys.keys() & output.num_scheduled_tokens.keys():
+            survey, stop = self.surveys[request_id], self.requests[request_id].num_computed_tokens
+            start = stop - output.num_scheduled_tokens[request_id]
+            if start < survey.length:
+                yield Chunk(request_id, survey, start, stop, self.manager.get_block_ids(request_id))
 
     def _resend_block_tables(self, output: SchedulerOutput, edits: list[Edit]) -> None:
         """Runner V1 replaces a block table only for a request that resumes."""
@@ -102,6 +119,7 @@ class PTIScheduler(Scheduler):
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self.manager.plans.pop(request.request_id, None)
+        self.surveys.pop(request.request_id, None)
         return super()._free_request(request, *args, **kwargs)
 
 

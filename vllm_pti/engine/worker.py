@@ -18,6 +18,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_pti.engine.edits import Edit, batch
 from vllm_pti.engine.frames import with_stack_room
+from vllm_pti.engine.readings import Readings
 from vllm_pti.engine.startup import start
 from vllm_pti.errors import PTIError
 from vllm_pti.paged_cache import PagedCache
@@ -30,9 +31,11 @@ class PTIWorker(Worker):
         # By KV cache group: the scheduler's block size, and this rank's layers.
         self.groups: dict[int, tuple[int, PagedCache]] = {}
         self.counts: Counter[str] = Counter()
+        self.readings = Readings()
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
+        self.kv_layers = [group.layer_names for group in kv_cache_config.kv_cache_groups]
         with torch.inference_mode():
             self.groups = {
                 index: (group.kv_cache_spec.block_size, self._open_cache(group.layer_names))
@@ -72,6 +75,11 @@ class PTIWorker(Worker):
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         if edits := getattr(scheduler_output, "pti_edits", None):
             self._apply(edits)
+        if self.readings.unfinished:
+            self.readings.drop(scheduler_output.finished_req_ids)
+        if chunks := getattr(scheduler_output, "pti_chunks", None):
+            with self.readings.take(chunks, self.model_runner, self.kv_layers, self.groups):
+                return super().execute_model(scheduler_output)
         return super().execute_model(scheduler_output)
 
     @torch.inference_mode()
@@ -103,6 +111,10 @@ class PTIWorker(Worker):
         generators.update(resting)
         return output
 
+    def pti_reading(self, probe_id: str) -> bytes | None:
+        """Hands a probe's reading over, once, for `collective_rpc`."""
+        return self.readings.finished.pop(probe_id, None)
+
     def pti_counts(self) -> dict[str, int]:
-        """Edits and blocks since start-up, for `collective_rpc`."""
-        return dict(self.counts)
+        """Edits and blocks since start-up, and the readings now held, for `collective_rpc`."""
+        return dict(self.counts, readings=len(self.readings))

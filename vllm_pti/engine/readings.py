@@ -1,0 +1,74 @@
+"""A worker's readings, from a request's first chunk until they are collected."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from cachetools import TTLCache
+from vllm.logger import init_logger
+
+from vllm_pti.engine.eager import eager
+from vllm_pti.engine.surveys import Chunk, Survey
+from vllm_pti.engine.taps import Decoder, Tap
+from vllm_pti.sadt.probe import Reading
+
+HELD_BYTES = 1 << 29
+HELD_SECONDS = 600
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+class Readings:
+    """A reading that missed any of its values is dropped, so that its caller finds none."""
+
+    def __init__(self) -> None:
+        self.unfinished: dict[str, Reading] = {}  # By request id.
+        self.finished: TTLCache[str, bytes] = TTLCache(HELD_BYTES, HELD_SECONDS, getsizeof=len)
+        self.decoder: Decoder | None = None
+
+    def __len__(self) -> int:
+        return len(self.unfinished) + len(self.finished)
+
+    def drop(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            self.unfinished.pop(request_id, None)
+
+    @contextmanager
+    def take(self, chunks: Sequence[Chunk], runner: Any, *caches: Any) -> Iterator[None]:
+        """Around the step that computes `chunks`. `caches` are as a Decoder takes them."""
+        for chunk in chunks:
+            if chunk.start == 0:  # Again, after a preemption.
+                self.unfinished[chunk.request_id] = blank(chunk.survey)
+        try:
+            decoder = self.decoder = self.decoder or Decoder(runner.get_model(), *caches)
+        except (AttributeError, KeyError):
+            logger.exception("This model's layers cannot be read.")
+            self.unfinished.clear()
+            yield
+            return
+
+        held = self.unfinished
+        taps = [Tap(decoder, c, held[c.request_id]) for c in chunks if c.request_id in held]
+        with eager(runner, decoder.module), ExitStack() as hooks:
+            for tap in taps:
+                for handle in tap.attach():
+                    hooks.enter_context(handle)
+            yield
+        for tap in taps:
+            if tap.due or tap.chunk.stop >= tap.survey.length:
+                reading = held.pop(tap.chunk.request_id)
+                if not tap.due:
+                    self.finished[tap.probe.id] = reading.dump()
+
+
+def blank(survey: Survey) -> Reading:
+    probe, objects, patches = survey.probe, len(survey.positions), len(survey.patches)
+    return Reading(
+        images=survey.images,
+        attention=np.zeros((objects, len(probe.attention_layers), patches), np.float32),
+        lens_tokens=np.zeros((len(probe.lens_layers), patches), np.int32),
+        lens_logprobs=np.zeros((objects, len(probe.lens_layers), patches), np.float32),
+        logprobs=np.zeros(objects, np.float32),
+        entropies=np.zeros(objects, np.float32),
+    )

@@ -3,11 +3,12 @@
 from argparse import Namespace
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.routing import APIRoute
 from starlette.datastructures import State
 from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.generate.base.serving import GenerateBaseServing
+from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 from vllm.logger import init_logger
 
 from vllm_pti.engine import startup
@@ -15,7 +16,9 @@ from vllm_pti.errors import PTIError
 from vllm_pti.settings import PLUGIN
 from vllm_pti.strengths import MAX_STRENGTH
 
-from .route import PTIRoute
+from .chat import CheckedChat
+from .detect import detect_objects
+from .route import DETECT_PATH, PTIRoute
 from .ticket import SteeringClient
 
 logger = init_logger("vllm.vllm_pti.server")
@@ -57,6 +60,13 @@ class PTIPlugin:
                     route_class_override=PTIRoute,
                 )
         app.add_api_route("/v1/pti/vectors", list_vectors)
+        app.router.add_api_route(
+            DETECT_PATH,
+            detect_objects,
+            methods=["POST"],
+            dependencies=[Depends(validate_json_request)],
+            route_class_override=PTIRoute,
+        )
 
     async def init_state(
         self, engine_client: EngineClient | None, state: State, args: Namespace
@@ -69,4 +79,6 @@ class PTIPlugin:
         for handler in state._state.values():
             if isinstance(handler, GenerateBaseServing):
                 handler.engine_client = SteeringClient(engine_client)  # type: ignore[assignment]
+        if state.openai_serving_chat:
+            CheckedChat.adopt(state.openai_serving_chat, engine_client)
         logger.info("Steering vectors: %s", ", ".join(catalog.files))

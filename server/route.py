@@ -14,12 +14,14 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm_pti.errors import PTIError, parse
 from vllm_pti.options import Options
 from vllm_pti.order import KEY
+from vllm_pti.sadt.probe import PROBE_KEY
 
 from .ticket import Ticket, bad_request, current_ticket
 
 CHAT_PATHS = ("/v1/chat/completions", "/invocations")
+DETECT_PATH = "/v1/sadt/detect"
 # Ours, and two that vLLM takes for objects although `vllm_xargs` can hold none.
-RESERVED_XARGS = (KEY, "kv_transfer_params", "ec_transfer_params")
+RESERVED_XARGS = (KEY, PROBE_KEY, "kv_transfer_params", "ec_transfer_params")
 
 
 class PTIRoute(APIRoute):
@@ -28,7 +30,7 @@ class PTIRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             try:
-                ticket = await read_ticket(request, self.path in CHAT_PATHS)
+                ticket = await read_ticket(request, self.path)
             except PTIError as error:
                 raise bad_request(error) from None
             current_ticket.set(ticket)
@@ -51,8 +53,11 @@ async def read_body(request: Request) -> dict[str, Any]:
     return body if isinstance(body, dict) else {}
 
 
-async def read_ticket(request: Request, is_chat: bool) -> Ticket | None:
+async def read_ticket(request: Request, path: str) -> Ticket | None:
     body, state = await read_body(request), request.app.state
+    is_chat = path in (*CHAT_PATHS, DETECT_PATH)
+    if not is_chat and body.get("sadt") not in (None, False):
+        raise PTIError(f"sadt: this route cannot check; use {CHAT_PATHS[0]}", "sadt")
     xargs = body.get("vllm_xargs")
     for key in xargs if isinstance(xargs, dict) else ():
         if key in RESERVED_XARGS or key == "pti" or key.startswith("pti_"):

@@ -13,6 +13,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm_pti.catalog import Steering
 from vllm_pti.errors import PTIError
 from vllm_pti.order import KEY, Order
+from vllm_pti.sadt.probe import PROBE_KEY
 from vllm_pti.strengths import Strengths
 
 
@@ -35,8 +36,8 @@ class Ticket:
                 'use /v1/chat/completions, or send "pti": false',
                 "pti",
             )
-        if not any(self.steering.strengths.values()):
-            self.reason = "all four strengths are zero"
+        if not self.steering.steers:
+            self.settle()
             return params
         tokens = prompt["prompt_token_ids"]
         self.opening = self.opening or list(tokens)
@@ -44,8 +45,12 @@ class Ticket:
         length = sum(takewhile(bool, map(eq, self.opening, tokens)))
         order = Order(**dict(self.steering), prompt_length=length)
         order.boundary(len(tokens), images)
-        self.reason = None
+        self.settle()
         return order.attach(params)
+
+    def settle(self) -> None:
+        """Notes that the prompt has an image, so that only its strengths decide."""
+        self.reason = None if self.steering.steers else "all four strengths are zero"
 
     def report(self) -> dict[str, Any]:
         """The response's `pti` field."""
@@ -69,20 +74,21 @@ class SteeringClient:
     def generate(self, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             # The token-in route takes raw sampling parameters from its client.
-            if KEY in (sampling_params.extra_args or {}):
-                raise PTIError(f"extra_args.{KEY}: reserved", f"extra_args.{KEY}")
+            for key in {KEY, PROBE_KEY}.intersection(sampling_params.extra_args or ()):
+                raise PTIError(f"extra_args.{key}: reserved", f"extra_args.{key}")
             if ticket := current_ticket.get():
                 sampling_params = ticket.apply(prompt, sampling_params)
         except PTIError as error:
-            self._forget_media(prompt)
+            forget_media(self._client, prompt)
             raise bad_request(error) from None
         return self._client.generate(prompt, sampling_params, *args, **kwargs)
 
-    def _forget_media(self, prompt: dict[str, Any]) -> None:
-        """vLLM has noted them as sent, so the next request with one would go without it."""
-        if (cache := self._client.renderer.mm_processor_cache) is not None:
-            for mm_hash in chain(*prompt.get("mm_hashes", {}).values()):
-                cache.invalidate(mm_hash)
+
+def forget_media(client: EngineClient, prompt: Any) -> None:
+    """For a prompt that is refused. vLLM has noted them as sent, and would not send them again."""
+    if (cache := client.renderer.mm_processor_cache) is not None:
+        for mm_hash in chain(*prompt.get("mm_hashes", {}).values()):
+            cache.invalidate(mm_hash)
 
 
 def bad_request(error: PTIError) -> VLLMValidationError:

@@ -67,10 +67,8 @@ class Oracle:
         return self.complete(*self.prompt(messages), pti, **kwargs)
 
     @torch.inference_mode()
-    def complete(
-        self, text, images, pti, *, preprocessing=ONE_TILE, forced=(), tokens=TOKENS, file=None
-    ):
-        """Greedy tokens, after any `forced` ones. `pti` gives strengths by their full names."""
+    def prefill(self, text, images, pti, preprocessing=ONE_TILE, file=None):
+        """The tokens, the image's rows, the edited cache of all but the last, and its states."""
         inputs = self.encode(text, images, preprocessing)
         ids, image_token = inputs["input_ids"][0], self.model.config.image_token_id
         image_rows = (ids == image_token).nonzero().flatten()
@@ -79,7 +77,9 @@ class Oracle:
         embeddings[image_rows] = self.see(inputs)
 
         cache = DynamicCache()
-        self.model(inputs_embeds=embeddings[None, :-1], past_key_values=cache, logits_to_keep=1)
+        states = self.model.model.text_model(
+            inputs_embeds=embeddings[None, :-1], past_key_values=cache, output_hidden_states=True
+        ).hidden_states
         directions = load_file(file or self.vectors_file)
         for field, name in DIRECTIONS.items():
             rows = image_rows if name.startswith("image") else [len(ids) - 2]
@@ -87,7 +87,12 @@ class Oracle:
                 cached = (layer.keys if name.endswith("key") else layer.values)[0]
                 strength = (pti or {}).get(field, 0)
                 cached[:, rows] = turn(cached[:, rows], direction[:, None], strength)
+        return ids, image_rows, cache, states
 
+    @torch.inference_mode()
+    def complete(self, text, images, pti, *, forced=(), tokens=TOKENS, **kwargs):
+        """Greedy tokens, after any `forced` ones. `pti` gives strengths by their full names."""
+        ids, _, cache, _ = self.prefill(text, images, pti, **kwargs)
         answer, feed = Answer([*ids.tolist(), *forced], [], []), [int(ids[-1]), *forced]
         while len(answer.tokens) < tokens:
             logits = self.model(input_ids=torch.tensor([feed]), past_key_values=cache).logits
@@ -96,6 +101,34 @@ class Oracle:
             answer.logprobs.append(float(logprob))
             feed = [int(token)]
         return answer
+
+    @torch.inference_mode()
+    def read(self, messages, answer, words, pti=None, norm=True, **kwargs):
+        """For each of `words`, in the text `answer`, what the model did as it began that word."""
+        ids, image_rows, cache, states = self.prefill(*self.prompt(messages), pti, **kwargs)
+        encode, decoder = self.processor.tokenizer.encode, self.model.model.text_model
+        tokens = encode(answer, add_special_tokens=False)
+        self.model.set_attn_implementation({"text_config": "eager"})
+        feed = torch.tensor([[ids[-1], *tokens]])
+        output = self.model(input_ids=feed, past_key_values=cache, output_attentions=True)
+        self.model.set_attn_implementation({"text_config": "sdpa"})
+
+        # transformers has put the last state through the final norm already.
+        rows = [state[0, image_rows] for state in states]
+        rows = [*map(decoder.norm, rows[:-1]), rows[-1]] if norm else rows[:-1]
+        lens = self.model.lm_head(torch.stack(rows)).log_softmax(-1)
+        for word in words:
+            at = len(encode(answer[: answer.index(f" {word}")], add_special_tokens=False))
+            choice = output.logits[0, at].log_softmax(-1)
+            yield {
+                "logprob": float(choice[tokens[at]]),
+                "entropy": float(-(choice.exp() * choice).sum()),
+                "attention": torch.stack(
+                    [a[0, :, at, image_rows].mean(0) for a in output.attentions]
+                ),
+                "lens": lens[..., tokens[at]].clone(),
+                "lens_tokens": lens.argmax(-1),
+            }
 
     def see(self, inputs):
         key = hash(inputs["pixel_values"].numpy().tobytes())

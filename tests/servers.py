@@ -56,9 +56,15 @@ class Server:
     def answer(self, messages, **kwargs):
         return to_answer(self.chat(messages, **kwargs))
 
-    def metric(self, name):
+    def detect(self, messages, text, **fields):
+        body = json.dumps({"model": MODEL, "messages": messages, "text": text, **fields})
+        headers = {"content-type": "application/json"}
+        return self.http.post("/v1/sadt/detect", content=body, headers=headers)
+
+    def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        (value,) = [s.value for f in families for s in f.samples if s.name == f"vllm:{name}"]
+        samples = [s for family in families for s in family.samples if s.name == f"vllm:{name}"]
+        (value,) = [s.value for s in samples if labels.items() <= s.labels.items()]
         return value
 
     def count(self, name):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from oracle import DIRECTIONS
 from photos import ask
+from readings import TEXT, WORDS, assert_agrees
 from servers import BLOCK_SIZE, HOOK_FLAGS, serve, to_answer, wait_for
 
 TOKENS = 24
@@ -40,6 +41,11 @@ def alone(oracle):
     assert 4 * BLOCK_SIZE - TOKENS + 1 < len(answers[0].prompt) < 4 * BLOCK_SIZE
     assert all(answers[one] != answers[other] for one in range(6) for other in range(one))
     return answers
+
+
+@pytest.fixture(scope="module")
+def read(oracle):
+    return {index: list(oracle.read(CHAT, TEXT, WORDS, MIX[index])) for index in (0, 5)}
 
 
 @pytest.fixture(scope="module", params=ENGINES)
@@ -103,6 +109,20 @@ def test_a_request_that_is_preempted_in_mid_answer_is_edited_again(server, alone
     assert server.metric("num_preemptions_total") == preemptions + 1
     assert server.count("edits") == edits + 2
     assert tokens[:TOKENS] == alone[5].tokens
+
+
+def test_readings_equal_the_oracles_on_a_cold_cache_and_a_warm_one(server, alone, read):
+    def detect(pti):
+        return server.detect(CHAT, TEXT, pti=pti, objects=WORDS, signals=True).json()
+
+    server.empty_cache()
+    assert_agrees(detect(MIX[5]), read[5])
+    with ThreadPoolExecutor(3) as pool:
+        chat = pool.submit(server.answer, CHAT, pti=MIX[1], max_tokens=TOKENS)
+        for index, report in zip(read, pool.map(detect, [MIX[i] for i in read]), strict=True):
+            assert_agrees(report, read[index])
+        assert chat.result() == alone[1]
+    assert server.count("readings") == 0
 
 
 def test_aborts_free_every_block(server, alone):

@@ -34,5 +34,15 @@ def test_the_curl_request(default_server, tmp_path):
     assert json.loads(output(["sh", "-c", code], tmp_path))["pti"] == documented
 
 
+def test_the_detection_request(default_server, tmp_path):
+    code = example("docs/detection.md", "sh", default_server)
+    code = code.replace("curl", f"curl -H 'Authorization: Bearer {API_KEY}'")
+    objects = json.loads(output(["sh", "-c", code], tmp_path))["objects"]
+    assert {found["text"]: found["hallucinated"] for found in objects} == {
+        "cup": False,
+        "laptop": True,
+    }
+
+
 def test_the_documented_flags_are_those_that_are_tested():
     assert set(HOOK_FLAGS) <= set((ROOT / "docs/serving.md").read_text().split())

@@ -3,10 +3,11 @@
 import pytest
 from oracle import TOKENS, Answer
 from photos import MODEL, ONE_TILE, ask, photo
+from readings import TEXT, WORDS, assert_agrees
 from vllm import LLM, SamplingParams
 
 from vllm_pti.errors import PTIError
-from vllm_pti.offline import engine_args, steered
+from vllm_pti.offline import detect, engine_args, steered
 
 GREEDY = SamplingParams(temperature=0, max_tokens=TOKENS, logprobs=0, ignore_eos=True)
 PTI = {"lambda_k_img": 0.2, "lambda_v_img": 0.5, "lambda_k_txt": 0.7, "lambda_v_txt": 0.9}
@@ -100,3 +101,38 @@ def test_a_forged_order_fails_alone_and_says_why(llm, oracle, order, cause):
     assert (bad.outputs[0].finish_reason, list(bad.outputs[0].token_ids)) == ("error", [])
     assert cause in bad.outputs[0].stop_reason
     assert to_answer(good) == oracle.answer(ask(), PTI)
+
+
+def test_detection_of_texts_and_of_the_models_own_answer(llm, oracle):
+    (own,) = llm.chat(ask(), SamplingParams(temperature=0, max_tokens=16))[0].outputs
+    reports = detect(llm, [ask()] * 3, [TEXT, "", own], pti=PTI, signals=True)
+    assert_agrees(reports[0].to_json(), list(oracle.read(ask(), TEXT, WORDS, PTI)))
+    assert not reports[1].checked
+    assert ("cat", False) in [(found.name, found.hallucinated) for found in reports[2].objects]
+    with pytest.raises(PTIError, match=r"sadt\.treshold: unknown key"):
+        detect(llm, [ask()], [TEXT], treshold=1)
+
+
+PROBE = {"id": "a", "answer_length": 0, "objects": [(5, 0)], "lens_norm": True}
+PROBE |= {"attention_layers": [0], "lens_layers": [30]}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"answer_length": 80},
+        {"objects": [(10**6, 0)]},
+        {"objects": [(5, 1)]},
+        {"attention_layers": [30]},
+        {"lens_layers": [31]},
+        {"lens_layers": [0] * 300_000},
+        {"id": None},
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_forged_probe_fails_alone(llm, change):
+    probes = [PROBE | change, PROBE]
+    params = [SamplingParams(max_tokens=2, extra_args={"vllm_pti_probe": p}) for p in probes]
+    outputs = llm.chat([ask()] * 2, params)
+    assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
+    assert [bool(llm.collective_rpc("pti_reading", args=("a",))[0]) for _ in "12"] == [True, False]

@@ -24,6 +24,10 @@ class Steering(BaseModel):
     vectors: str
     strengths: Strengths
 
+    @property
+    def steers(self) -> bool:
+        return any(self.strengths.values())
+
 
 @dataclass(frozen=True)
 class Catalog:

@@ -21,8 +21,8 @@ def parse(model: type[Model], data: Any, root: str) -> Model:
         return model.model_validate(data)
     except ValidationError as error:
         fault = error.errors()[0]
-        field = ".".join([root, *map(str, fault["loc"])])
+        field = ".".join(filter(None, [root, *map(str, fault["loc"])]))
         cause = fault["msg"]
         if fault["type"] == "extra_forbidden" and len(fault["loc"]) == 1:
             cause = f"unknown key; the keys are {', '.join(model.model_fields)}"
-        raise PTIError(f"{field}: {cause}", field) from None
+        raise PTIError(f"{field}: {cause}" if field else cause, field or None) from None

@@ -1,16 +1,20 @@
-"""Steering for `vllm.LLM`."""
+"""Steering and detection for `vllm.LLM`."""
 
+from collections.abc import Sequence
 from os import PathLike, fspath
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from vllm import LLM, SamplingParams
+from vllm import LLM, CompletionOutput, SamplingParams
 
-from vllm_pti.catalog import Catalog
+from vllm_pti.catalog import Catalog, Steering
 from vllm_pti.engine.startup import load_catalog, read_settings
-from vllm_pti.errors import PTIError
+from vllm_pti.errors import PTIError, parse
 from vllm_pti.options import Options
 from vllm_pti.order import Order
+from vllm_pti.sadt.batch import detect_all
+from vllm_pti.sadt.options import Check
+from vllm_pti.sadt.report import Report
 from vllm_pti.settings import HOOKS, PLUGIN, Settings
 
 _catalogs: WeakKeyDictionary[LLM, Catalog] = WeakKeyDictionary()
@@ -30,15 +34,32 @@ def steered(
     For a prompt that ends in the start of an answer, `prompt_length` is its length in tokens
     without that answer.
     """
+    steering = resolve(llm, pti)
+    if not (steering and steering.steers):
+        return params
+    return Order(**dict(steering), prompt_length=prompt_length).attach(params)
+
+
+def detect(
+    llm: LLM,
+    conversations: Sequence[list[Any]],
+    answers: Sequence[str | CompletionOutput],
+    *,
+    pti: Any = False,
+    **options: Any,
+) -> list[Report]:
+    """Checks an answer to each conversation, as the server's `sadt` field does.
+
+    An answer is any text, or what `llm.chat` generated with this `pti`.
+    """
+    return detect_all(llm, conversations, answers, resolve(llm, pti), parse(Check, options, "sadt"))
+
+
+def resolve(llm: LLM, pti: Any) -> Steering | None:
     if llm not in _catalogs:
         config = llm.llm_engine.vllm_config
         if config.scheduler_config.scheduler_cls != HOOKS["scheduler_cls"]:
             raise PTIError("This LLM cannot steer. Build it with `LLM(model, **engine_args())`.")
         _catalogs[llm] = load_catalog(read_settings(config.additional_config), config.model_config)
     options = Options.from_field(pti)
-    if options is None:
-        return params
-    steering = _catalogs[llm].resolve(options)
-    if not any(steering.strengths.values()):
-        return params
-    return Order(**dict(steering), prompt_length=prompt_length).attach(params)
+    return _catalogs[llm].resolve(options) if options else None

@@ -1,0 +1,152 @@
+"""vLLM's chat handler, which also reads the `sadt` field and adds a report to each choice."""
+
+import asyncio
+import json
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from contextvars import ContextVar
+from copy import copy
+from typing import Any, cast
+
+from fastapi import Request
+from vllm import RequestOutput
+from vllm.engine.protocol import EngineClient
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.renderers import BaseRenderer
+
+from vllm_pti.errors import PTIError
+from vllm_pti.sadt.detect import prepare
+from vllm_pti.sadt.options import Check
+from vllm_pti.sadt.scene import Scene, Served
+
+from .inquiry import Inquiry
+from .ticket import bad_request, current_ticket
+
+# With these, the text that comes back is not simply an answer to the whole prompt.
+UNCHECKABLE = ("continue_final_message", "echo", "truncate_prompt_tokens")
+
+# The inquiry of the chat in hand, and its conversation as vLLM parsed it.
+current: ContextVar[tuple[Inquiry, Any] | None] = ContextVar("sadt_inquiry", default=None)
+
+
+class Tokenising:
+    """A renderer that stops before it processes images, which it has then fetched only once."""
+
+    render_chat_async = BaseRenderer.render_chat_async
+
+    def __init__(self, renderer: Any) -> None:
+        self._renderer = renderer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._renderer, name)
+
+    async def process_for_engine_async(self, prompt: Any, *args: Any, **kwargs: Any) -> Any:
+        return prompt
+
+
+class CheckedChat(OpenAIServingChat):
+    client: EngineClient
+    served: Served
+    tokenising: OpenAIServingChat
+
+    @classmethod
+    def adopt(cls, handler: OpenAIServingChat, client: EngineClient) -> None:
+        """The server builds its handler with no way to choose the class."""
+        tokenising = copy(handler)
+        tokenising.online_renderer = copy(handler.online_renderer)
+        tokenising.online_renderer.renderer = cast(Any, Tokenising(handler.renderer))
+        handler.__class__ = cls
+        self = cast(CheckedChat, handler)
+        self.client, self.tokenising = client, tokenising
+        template = self.chat_template, self.chat_template_content_format
+        self.served = Served(client.vllm_config, self.renderer, *template)
+
+    async def inquire(
+        self, request: ChatCompletionRequest, raw_request: Request | None, check: Check
+    ) -> tuple[Inquiry, Any] | ErrorResponse:
+        for field in UNCHECKABLE:
+            if getattr(request, field):
+                raise PTIError(f"sadt: it does not work with {field}", field)
+        await asyncio.to_thread(prepare, self.served, check)
+        rendered: Any = await self.tokenising.render_chat_request(request)
+        if isinstance(rendered, ErrorResponse):
+            return rendered
+        (conversation, (prompt,)), ticket = rendered, current_ticket.get()
+        scene = Scene(self.served, prompt, ticket.steering if ticket else None)
+        inherited = {
+            "lora_request": self._maybe_get_adapters(request, supports_default_mm_loras=True),
+            "priority": self._get_priority(request, raw_request),
+        }
+        return Inquiry(self.client, scene, check, inherited), conversation
+
+    async def create_chat_completion(
+        self, request: ChatCompletionRequest, raw_request: Request | None = None
+    ) -> Any:
+        try:
+            check = Check.from_field((request.model_extra or {}).get("sadt"))
+            opened = await self.inquire(request, raw_request, check) if check else None
+        except PTIError as error:
+            raise bad_request(error) from None
+        if isinstance(opened, ErrorResponse):
+            return opened
+        current.set(opened)
+        return await super().create_chat_completion(request, raw_request)
+
+    async def render_chat_request(self, request: ChatCompletionRequest) -> Any:
+        if not (opened := current.get()):
+            return await super().render_chat_request(request)
+        inquiry, conversation = opened
+        prompt: Any = inquiry.scene.prompt
+        return conversation, await self.renderer.render_cmpl_async([prompt])
+
+    async def chat_completion_full_generator(
+        self, request: ChatCompletionRequest, result_generator: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        stock, tokens = super().chat_completion_full_generator, defaultdict[int, list[int]](list)
+        if not (opened := current.get()):
+            return await stock(request, result_generator, *args, **kwargs)
+        response: Any = await stock(request, noting(result_generator, tokens), *args, **kwargs)
+        choices = getattr(response, "choices", [])
+        checks = (opened[0].of_answer(c.message.content, tokens[c.index]) for c in choices)
+        for choice, report in zip(choices, await asyncio.gather(*checks), strict=True):
+            choice.sadt = report.to_json()
+        return response
+
+    def chat_completion_stream_generator(
+        self, request: ChatCompletionRequest, result_generator: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        stock, tokens = super().chat_completion_stream_generator, defaultdict[int, list[int]](list)
+        if not (opened := current.get()):
+            return stock(request, result_generator, *args, **kwargs)
+        return with_reports(
+            stock(request, noting(result_generator, tokens), *args, **kwargs), opened[0], tokens
+        )
+
+
+async def noting(outputs: Any, tokens: dict[int, list[int]]) -> AsyncIterator[RequestOutput]:
+    """A stream's outputs are deltas, and any other chat has only one."""
+    async with aclosing(outputs):
+        async for output in outputs:
+            for choice in output.outputs:
+                tokens[choice.index] += choice.token_ids
+            yield output
+
+
+async def with_reports(
+    events: Any, inquiry: Inquiry, tokens: dict[int, list[int]]
+) -> AsyncIterator[str]:
+    """A choice's report is in its last delta."""
+    texts: dict[int, str] = defaultdict(str)
+    async with aclosing(events):
+        async for event in events:
+            chunk = json.loads(event.removeprefix("data: ")) if event.startswith("data: {") else {}
+            for choice in chunk.get("choices", ()):
+                index, delta = choice["index"], choice["delta"]
+                texts[index] += delta.get("content") or ""
+                if choice.get("finish_reason"):
+                    delta["sadt"] = (await inquiry.of_answer(texts[index], tokens[index])).to_json()
+                    event = f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
+            yield event

@@ -1,0 +1,27 @@
+"""Compares a report's signals and evidence with the oracle's."""
+
+import pytest
+
+TEXT = " The picture shows a cat beside a bicycle, and far behind them both stands a tall giraffe."
+WORDS = ["cat", "bicycle", "giraffe"]
+BAND = slice(18, 26)  # The paper's layers 20 to 27 of 32, in 30.
+
+
+def assert_agrees(report, expected):
+    assert report["checked"] and len(report["objects"]) == len(expected)
+    for found, read in zip(report["objects"], expected, strict=True):
+        weights, attended = read["attention"][BAND].mean(0).topk(3)
+        wanted = {
+            "logprob": read["logprob"],
+            "entropy": read["entropy"],
+            "image_attention": read["attention"].sum(1).tolist(),
+            "lens_best": read["lens"].amax(1).tolist(),
+            "lens_attended": read["lens"][:, attended].amax(1).tolist(),
+        }
+        for name, value in wanted.items():
+            # Without the final norm, transformers has no state for after the last layer.
+            got = found["signals"][name]
+            got = got[: len(value)] if isinstance(value, list) else got
+            assert got == pytest.approx(value, abs=2e-3, rel=1e-3), name
+        shown = [patch["attention"] for patch in found["evidence"]]
+        assert shown == pytest.approx(weights.tolist(), abs=1e-4)

@@ -1,0 +1,130 @@
+"""A chat's prompt and images, and the engine requests that are made about them."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from PIL import Image, ImageOps
+from vllm import RequestOutput, SamplingParams
+from vllm.config import VllmConfig
+from vllm.renderers import ChatParams
+
+from vllm_pti.catalog import Steering
+from vllm_pti.errors import PTIError
+from vllm_pti.order import Order
+from vllm_pti.sadt.geometry import LAYOUTS, Placeholder
+from vllm_pti.sadt.probe import PROBE_KEY, Probe, Reading
+
+# Prompts have been through the chat template, which wrote any special tokens.
+TOKENIZATION = {"add_special_tokens": False}
+TOP_TOKENS = 20
+
+
+class Call(NamedTuple):
+    prompt: dict[str, Any]  # As `LLM.generate` takes one.
+    params: SamplingParams
+    probe_id: str | None = None
+
+
+class Result(NamedTuple):
+    output: RequestOutput
+    reading: bytes | None
+
+
+T = TypeVar("T")
+# Work that needs the engine. The server and `vllm.LLM` each run the calls in their own way.
+Steps = Generator[list[Call], list[Result], T]
+
+
+def advance(steps: Steps[T], results: Any) -> list[Call] | T:
+    """The next calls, or the outcome. `results` is None at first."""
+    try:
+        return steps.send(results)
+    except StopIteration as end:
+        return end.value
+
+
+@dataclass
+class Served:
+    config: VllmConfig
+    renderer: Any
+    chat_template: str | None = None
+    content_format: Any = "auto"
+
+    def check(self) -> None:
+        kind, parallel = self.config.model_config.hf_config.model_type, self.config.parallel_config
+        if kind not in LAYOUTS:
+            raise PTIError(f"sadt: it works on {', '.join(LAYOUTS)} models, not {kind}", "sadt")
+        if parallel.world_size > 1 or parallel.data_parallel_size > 1:
+            raise PTIError(
+                "sadt: it needs an engine without tensor, pipeline or data parallelism", "sadt"
+            )
+        if self.config.model_config.max_logprobs in range(TOP_TOKENS):
+            raise PTIError(f"sadt: it needs --max-logprobs {TOP_TOKENS} or more", "sadt")
+
+    @property
+    def layers(self) -> int:
+        return self.config.model_config.get_total_num_hidden_layers()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.renderer.get_tokenizer()
+
+    def render(self, messages: list[Any]) -> dict[str, Any]:
+        kwargs = {"add_generation_prompt": True, "tokenize": False}
+        params = ChatParams(self.chat_template, self.content_format, kwargs)
+        return self.renderer.render_messages(messages, params)[1]
+
+
+@dataclass
+class Scene:
+    served: Served
+    prompt: dict[str, Any]  # Tokenised, with one placeholder token for each image.
+    steering: Steering | None
+
+    def __post_init__(self) -> None:
+        self.images = (self.prompt.get("multi_modal_data") or {}).get("image", [])
+        if not len(self.images):
+            raise PTIError("sadt: the messages have no image to check against", "messages")
+        self.pixels = [getattr(image, "media", image) for image in self.images]
+        if not all(isinstance(image, Image.Image) for image in self.pixels):
+            raise PTIError("sadt: send each image itself, not its uuid or embeddings", "messages")
+        # The cache salt, the preprocessing and the images' ids.
+        own = ("prompt", "prompt_token_ids", "prompt_token_offsets")
+        self.shared = {key: value for key, value in self.prompt.items() if key not in own}
+
+    def force(self, answer: list[int], probe: Probe) -> Call:
+        params = SamplingParams(max_tokens=1, extra_args={PROBE_KEY: probe.model_dump()})
+        if self.steering and self.steering.steers:
+            params = Order(**dict(self.steering), answer_length=len(answer)).attach(params)
+        tokens = [*self.prompt["prompt_token_ids"], *answer]
+        return Call(self.shared | {"prompt_token_ids": tokens}, params, probe.id)
+
+    def ask(self, question: str) -> Call:
+        """About the images alone, and unsteered."""
+        content = [{"type": "image_pil", "image_pil": image} for image in self.images]
+        content.append({"type": "text", "text": question})
+        rendered = self.served.render([{"role": "user", "content": content}])
+        prompt = self.shared | rendered
+        if uuids := self.prompt.get("multi_modal_uuids"):
+            prompt["multi_modal_uuids"] = {"image": uuids["image"]}
+        return Call(prompt, SamplingParams(max_tokens=1, temperature=0, logprobs=TOP_TOKENS))
+
+    def patches(self, reading: Reading, tokens: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Each patch's image and box. `tokens` are the prompt as the engine had it."""
+        served, kwargs = self.served, self.prompt.get("mm_processor_kwargs") or {}
+        layout = LAYOUTS[served.config.model_config.hf_config.model_type]
+        processor = served.renderer.get_mm_processor().info.get_hf_processor(**kwargs)
+        boxes = []
+        for image, (start, stop, count) in zip(self.pixels, reading.images.tolist(), strict=True):
+            size, text = (
+                ImageOps.exif_transpose(image).size,
+                served.tokenizer.decode(tokens[start:stop]),
+            )
+            boxes.append(layout(Placeholder(*size, count, text), processor.image_processor))
+            if len(boxes[-1]) != count:
+                raise PTIError(
+                    f"sadt: the places of an image's {count} tokens are not known", "sadt"
+                )
+        return np.repeat(range(len(boxes)), reading.images[:, 2]), np.concatenate(boxes)

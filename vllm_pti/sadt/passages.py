@@ -49,7 +49,8 @@ def values(text: str, at: int) -> Generator[Passage, None, int]:
             if not steps:
                 break
         if len(steps) > MAX_DEPTH or len(str(steps[-1])) > MAX_KEY:
-            break
+            yield Passage(text[at:], range(at, len(text) + 1))
+            return len(text)
     return at
 
 

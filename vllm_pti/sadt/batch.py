@@ -14,7 +14,7 @@ from vllm_pti.sadt.probe import COLLECT
 from vllm_pti.sadt.report import Report
 from vllm_pti.sadt.scene import TOKENIZATION, Call, Result, Scene, Served, Steps, advance
 
-TOGETHER = 8  # The worker has room for so many readings of the largest size.
+TOGETHER = 7  # The worker has room for so many readings of the largest size.
 
 
 def detect_all(

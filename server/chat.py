@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from contextvars import ContextVar
-from copy import copy
+from copy import copy, deepcopy
 from typing import Any, cast
 
 from fastapi import Request
@@ -17,16 +17,19 @@ from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.renderers import BaseRenderer
 
+from vllm_pti.detector import Detector
 from vllm_pti.errors import PTIError
 from vllm_pti.sadt.detect import prepare
-from vllm_pti.sadt.options import Check
+from vllm_pti.sadt.options import Check, Repair, read_field
 from vllm_pti.sadt.scene import Scene, Served
 
 from .inquiry import Inquiry
-from .ticket import bad_request, current_ticket
+from .ticket import SteeringClient, bad_request, current_ticket
 
 # With these, the text that comes back is not simply an answer to the whole prompt.
 UNCHECKABLE = ("continue_final_message", "echo", "truncate_prompt_tokens")
+# A repaired text was not generated in one piece, and only plain content is repaired.
+UNREPAIRABLE = ("logprobs", "use_beam_search", "tools")
 
 # The inquiry of the chat in hand, and its conversation as vLLM parsed it.
 current: ContextVar[tuple[Inquiry, Any] | None] = ContextVar("sadt_inquiry", default=None)
@@ -47,13 +50,23 @@ class Tokenising:
         return prompt
 
 
+class RepairingClient(SteeringClient):
+    def generate(self, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = super().generate(prompt, sampling_params, *args, **kwargs)
+        if (opened := current.get()) and isinstance(opened[0].check, Repair):
+            return opened[0].repaired(outputs, deepcopy(sampling_params))
+        return outputs
+
+
 class CheckedChat(OpenAIServingChat):
     client: EngineClient
     served: Served
     tokenising: OpenAIServingChat
 
     @classmethod
-    def adopt(cls, handler: OpenAIServingChat, client: EngineClient) -> None:
+    def adopt(
+        cls, handler: OpenAIServingChat, client: EngineClient, detector: Detector | None
+    ) -> None:
         """The server builds its handler with no way to choose the class."""
         tokenising = copy(handler)
         tokenising.online_renderer = copy(handler.online_renderer)
@@ -61,15 +74,19 @@ class CheckedChat(OpenAIServingChat):
         handler.__class__ = cls
         self = cast(CheckedChat, handler)
         self.client, self.tokenising = client, tokenising
+        self.engine_client = cast(EngineClient, RepairingClient(client))
         template = self.chat_template, self.chat_template_content_format
-        self.served = Served(client.vllm_config, self.renderer, *template)
+        self.served = Served(client.vllm_config, self.renderer, detector, *template)
 
     async def inquire(
         self, request: ChatCompletionRequest, raw_request: Request | None, check: Check
     ) -> tuple[Inquiry, Any] | ErrorResponse:
-        for field in UNCHECKABLE:
+        repairs = isinstance(check, Repair)
+        for field in UNCHECKABLE + UNREPAIRABLE * repairs:
             if getattr(request, field):
-                raise PTIError(f"sadt: it does not work with {field}", field)
+                raise PTIError(f"sadt: {check.mode} does not work with {field}", field)
+        if repairs and self.parser_cls and self.parser_cls.reasoning_parser_cls:
+            raise PTIError("sadt: mitigate does not work with --reasoning-parser", "sadt")
         await asyncio.to_thread(prepare, self.served, check)
         rendered: Any = await self.tokenising.render_chat_request(request)
         if isinstance(rendered, ErrorResponse):
@@ -86,7 +103,7 @@ class CheckedChat(OpenAIServingChat):
         self, request: ChatCompletionRequest, raw_request: Request | None = None
     ) -> Any:
         try:
-            check = Check.from_field((request.model_extra or {}).get("sadt"))
+            check = read_field((request.model_extra or {}).get("sadt"))
             opened = await self.inquire(request, raw_request, check) if check else None
         except PTIError as error:
             raise bad_request(error) from None
@@ -110,9 +127,12 @@ class CheckedChat(OpenAIServingChat):
             return await stock(request, result_generator, *args, **kwargs)
         response: Any = await stock(request, noting(result_generator, tokens), *args, **kwargs)
         choices = getattr(response, "choices", [])
-        checks = (opened[0].of_answer(c.message.content, tokens[c.index]) for c in choices)
+        checks = (opened[0].of_answer(c.index, c.message.content, tokens[c.index]) for c in choices)
         for choice, report in zip(choices, await asyncio.gather(*checks), strict=True):
             choice.sadt = report.to_json()
+        if choices:
+            for name, count in opened[0].usage(dict(response.usage)).items():
+                setattr(response.usage, name, count)
         return response
 
     def chat_completion_stream_generator(
@@ -147,6 +167,8 @@ async def with_reports(
                 index, delta = choice["index"], choice["delta"]
                 texts[index] += delta.get("content") or ""
                 if choice.get("finish_reason"):
-                    delta["sadt"] = (await inquiry.of_answer(texts[index], tokens[index])).to_json()
-                    event = f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
-            yield event
+                    report = await inquiry.of_answer(index, texts[index], tokens[index])
+                    delta["sadt"] = report.to_json()
+            if chunk.get("usage"):
+                chunk["usage"] = inquiry.usage(chunk["usage"])
+            yield f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" if chunk else event

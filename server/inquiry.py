@@ -1,18 +1,23 @@
-"""Runs one HTTP request's checks on the engine."""
+"""Runs one HTTP request's checks and repairs on the engine."""
 
 import asyncio
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from dataclasses import dataclass, field
 from typing import Any
 
+from vllm import CompletionOutput, RequestOutput, SamplingParams
 from vllm.engine.protocol import EngineClient
 from vllm.logger import init_logger
 from vllm.utils import random_uuid
 
+from vllm_pti.repair.mitigate import mitigate
 from vllm_pti.sadt.detect import detect, or_unchecked
-from vllm_pti.sadt.options import Check
+from vllm_pti.sadt.options import Check, Repair
 from vllm_pti.sadt.probe import COLLECT
 from vllm_pti.sadt.report import Report
-from vllm_pti.sadt.scene import TOKENIZATION, Call, Result, Scene, Steps, advance
+from vllm_pti.sadt.scene import TOKENIZATION, Call, Result, Scene, Steps, T, advance
 
 from .ticket import forget_media
 
@@ -21,24 +26,59 @@ logger = init_logger("vllm.vllm_pti.server")
 
 @dataclass
 class Inquiry:
+    """In a chat, a check or a repair that fails says so, and the client keeps its answer."""
+
     client: EngineClient
     scene: Scene
     check: Check
     inherited: dict[str, Any]  # The outer request's adapter and priority.
+    repairs: dict[int, Report] = field(default_factory=dict)  # By choice.
+    work: Counter[str] = field(default_factory=Counter)  # Tokens that are not in the response.
 
     async def of_text(self, text: str) -> Report:
         return await self._run(detect(self.scene, text, None, self.check))
 
-    async def of_answer(self, text: str | None, tokens: list[int]) -> Report:
-        """A check that fails says so, and does not cost the client its answer."""
+    async def of_answer(self, index: int, text: str | None, tokens: list[int]) -> Report:
+        if index in self.repairs:
+            return self.repairs[index]
         steps = detect(self.scene, text or "", tokens, self.check)
         try:
             return await self._run(or_unchecked(steps, self.check))
         except Exception:
-            logger.exception("An answer could not be checked.")
-            return Report.unchecked(self.check.method, RuntimeError("see the server's log"))
+            return self._failure()
 
-    async def _run(self, steps: Steps[Report]) -> Report:
+    async def repaired(self, outputs: Any, params: SamplingParams) -> AsyncIterator[RequestOutput]:
+        """One whole output, so that a stream sends nothing that a repair would withdraw."""
+        async with aclosing(outputs):
+            whole = await anext(outputs)
+            async for output in outputs:
+                whole.add(output, aggregate=True)
+        if all(choice.finish_reason not in ("error", "abort") for choice in whole.outputs):
+            whole.outputs = await asyncio.gather(*(self._repair(c, params) for c in whole.outputs))
+        yield whole
+
+    def usage(self, stock: dict[str, Any]) -> dict[str, Any]:
+        """With a repair's work in it."""
+        if not isinstance(self.check, Repair):
+            return stock
+        added = {**self.work, "total_tokens": self.work.total()}
+        return stock | {name: stock[name] + count for name, count in added.items()}
+
+    async def _repair(self, choice: CompletionOutput, params: SamplingParams) -> CompletionOutput:
+        assert isinstance(self.check, Repair)
+        try:
+            final, report = await self._run(mitigate(self.scene, choice, params, self.check))
+        except Exception:
+            final, report = choice, self._failure()
+        self.repairs[choice.index] = report
+        self.work["completion_tokens"] += len(choice.token_ids) - len(final.token_ids)
+        return final
+
+    def _failure(self) -> Report:
+        logger.exception("An answer could not be checked.")
+        return Report.unchecked(self.check.method, RuntimeError("see the server's log"))
+
+    async def _run(self, steps: Steps[T]) -> T:
         """Cancelling this aborts the engine's requests."""
         results = None
         while isinstance(calls := await asyncio.to_thread(advance, steps, results), list):
@@ -60,7 +100,9 @@ class Inquiry:
         except Exception:
             forget_media(client, prompt)
             raise
+        self.work["prompt_tokens"] += len(output.prompt_token_ids or ())
+        self.work["completion_tokens"] += len(output.outputs[0].token_ids)
         if not call.probe_id:
-            return Result(output, None)
+            return Result(output)
         (reading,) = await client.collective_rpc(COLLECT, args=(call.probe_id,))
-        return Result(output, reading)
+        return Result(output, True, reading)

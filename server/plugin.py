@@ -80,5 +80,5 @@ class PTIPlugin:
             if isinstance(handler, GenerateBaseServing):
                 handler.engine_client = SteeringClient(engine_client)  # type: ignore[assignment]
         if state.openai_serving_chat:
-            CheckedChat.adopt(state.openai_serving_chat, engine_client)
+            CheckedChat.adopt(state.openai_serving_chat, engine_client, catalog.detector)
         logger.info("Steering vectors: %s", ", ".join(catalog.files))

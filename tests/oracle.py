@@ -110,7 +110,9 @@ class Oracle:
         tokens = encode(answer, add_special_tokens=False)
         self.model.set_attn_implementation({"text_config": "eager"})
         feed = torch.tensor([[ids[-1], *tokens]])
-        output = self.model(input_ids=feed, past_key_values=cache, output_attentions=True)
+        output = self.model(
+            input_ids=feed, past_key_values=cache, output_attentions=True, output_hidden_states=True
+        )
         self.model.set_attn_implementation({"text_config": "sdpa"})
 
         # transformers has put the last state through the final norm already.
@@ -120,7 +122,12 @@ class Oracle:
         for word in words:
             at = len(encode(answer[: answer.index(f" {word}")], add_special_tokens=False))
             choice = output.logits[0, at].log_softmax(-1)
+            last = at + len(encode(f" {word}", add_special_tokens=False))
             yield {
+                "position": at,
+                "choice": choice,
+                "last_lens": lens[-1].clone(),
+                "states": [output.hidden_states[16][0, last], self.asked_state(messages, word)],
                 "logprob": float(choice[tokens[at]]),
                 "entropy": float(-(choice.exp() * choice).sum()),
                 "attention": torch.stack(
@@ -129,6 +136,14 @@ class Oracle:
                 "lens": lens[..., tokens[at]].clone(),
                 "lens_tokens": lens.argmax(-1),
             }
+
+    def asked_state(self, messages, word):
+        """What layer 16 receives at the word, in a question about it."""
+        images = [p for turn in messages for p in turn["content"] if p["type"] == "image_url"]
+        question = [*images, {"type": "text", "text": f"Is there a {word}?"}]
+        text, pixels = self.prompt([{"role": "user", "content": question}])
+        *_, states = self.prefill(text[: text.rindex("?") + 1], pixels, None)
+        return states[16][0, -1]
 
     def see(self, inputs):
         key = hash(inputs["pixel_values"].numpy().tobytes())

@@ -7,11 +7,15 @@ WORDS = ["cat", "bicycle", "giraffe"]
 BAND = slice(18, 26)  # The paper's layers 20 to 27 of 32, in 30.
 
 
+SIGNALS = {"method": "ask", "signals": True, "states": True}
+
+
 def assert_agrees(report, expected):
     assert report["checked"] and len(report["objects"]) == len(expected)
     for found, read in zip(report["objects"], expected, strict=True):
         weights, attended = read["attention"][BAND].mean(0).topk(3)
         wanted = {
+            "position": read["position"],
             "logprob": read["logprob"],
             "entropy": read["entropy"],
             "image_attention": read["attention"].sum(1).tolist(),
@@ -21,7 +25,10 @@ def assert_agrees(report, expected):
         for name, value in wanted.items():
             # Without the final norm, transformers has no state for after the last layer.
             got = found["signals"][name]
-            got = got[: len(value)] if isinstance(value, list) else got
+            got = [*got.values()][: len(value)] if isinstance(value, list) else got
             assert got == pytest.approx(value, abs=2e-3, rel=1e-3), name
+        if report["method"] == "ask":
+            for got, state in zip(found["signals"]["states"], read["states"], strict=True):
+                assert got == pytest.approx(state.tolist(), abs=5e-3, rel=1e-3)
         shown = [patch["attention"] for patch in found["evidence"]]
         assert shown == pytest.approx(weights.tolist(), abs=1e-4)

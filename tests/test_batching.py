@@ -11,7 +11,7 @@ import pytest
 import torch
 from oracle import DIRECTIONS
 from photos import ask
-from readings import TEXT, WORDS, assert_agrees
+from readings import SIGNALS, TEXT, WORDS, assert_agrees
 from servers import BLOCK_SIZE, HOOK_FLAGS, serve, to_answer, wait_for
 
 TOKENS = 24
@@ -113,7 +113,7 @@ def test_a_request_that_is_preempted_in_mid_answer_is_edited_again(server, alone
 
 def test_readings_equal_the_oracles_on_a_cold_cache_and_a_warm_one(server, alone, read):
     def detect(pti):
-        return server.detect(CHAT, TEXT, pti=pti, objects=WORDS, signals=True).json()
+        return server.detect(CHAT, TEXT, pti=pti, objects=WORDS, **SIGNALS).json()
 
     server.empty_cache()
     assert_agrees(detect(MIX[5]), read[5])

@@ -174,6 +174,8 @@ def test_a_run_with_boxes_only_and_classes_of_its_own(tmp_path):
     assert len(vectors.metadata.measured["settings"]) == 5 and vectors.metadata.made["images"] == 6
     assert np.linalg.norm(vectors.directions, axis=-1).max() > 0.02
 
+    assert "too few true and false objects" in result.stdout and not vectors.metadata.detector
+
     again = calibrate()
     assert again.stdout == result.stdout and "Starting a server" not in again.stderr
     assert "from other data or options" in calibrate("--seed", 1).stderr

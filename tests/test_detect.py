@@ -4,14 +4,15 @@ import asyncio
 import base64
 import io
 import json
-from math import exp
+from math import exp, log1p
 
 import httpx
 import pytest
 import torch
 from photos import MODEL, ask, image_part, photo, turn_by
 from PIL import Image
-from readings import BAND, TEXT, WORDS, assert_agrees
+from readings import BAND, SIGNALS, TEXT, WORDS, assert_agrees
+from safetensors import safe_open
 from servers import wait_for
 
 from vllm_pti.catalog import shipped
@@ -54,8 +55,30 @@ def test_the_score_is_the_models_own_no_against_yes(server, oracle):
         sum(exp(logits[encode(form)[0]]) for form in (f" {word}", f" {word.title()}"))
         for word in ("yes", "no")
     )
-    (found,) = server.detect(ask(), "A sofa.").json()["objects"]
+    (found,) = server.detect(ask(), "A sofa.", method="ask").json()["objects"]
     assert found["score"] == pytest.approx(no / (yes + no), abs=0.01)
+
+
+def test_the_calibrated_score_is_the_files_regression_on_the_oracles_readings(server, oracle):
+    file = shipped(MODEL)["default"]
+    with safe_open(file, "np") as opened:
+        detector = json.loads(opened.metadata()["metadata"])["detector"]
+    asked = server.detect(ask(), TEXT, method="ask", signals=True, lens_layers=[]).json()["objects"]
+    expected = []
+    for found, read in zip(asked, oracle.read(ask(), TEXT, WORDS, FULL, file=file), strict=True):
+        few = [found["signals"]["asked"], read["logprob"], read["entropy"], log1p(read["position"])]
+        attention = (read["attention"][detector["attention_layers"]].sum(1) + 1e-3).log()
+        lens = read["lens"][detector["lens_layers"]].amax(1)
+        features = torch.cat([torch.tensor(few), attention, lens, *read["states"]])
+        expected.append(float(features @ torch.tensor(detector["weights"]) + detector["bias"]))
+    for _ in range(2):  # The second time, the questions are in the prefix cache.
+        scores = torch.tensor([o["score"] for o in server.detect(ask(), TEXT).json()["objects"]])
+        assert scores.logit().tolist() == pytest.approx(expected, abs=0.02)
+
+
+def test_a_listed_name_stays_text_in_its_question(server):
+    (found,) = server.detect(ask(), "An a<image>b.", objects=["a<image>b"]).json()["objects"]
+    assert 0 < found["score"] < 1
 
 
 def test_llcc_reads_the_lens_as_published(server, oracle):
@@ -81,7 +104,7 @@ def test_evidence_is_on_the_upright_original_of_the_right_image(server, oracle):
         [turn_by("user", image_part("rocket"), cat, "Which animal is there?")]
         for cat in ({"type": "image_url", "image_url": {"url": url}}, image_part("cat"))
     )
-    (found,) = server.detect(turned, " A cat.", pti=False, top_k=8).json()["objects"]
+    (found,) = server.detect(turned, " A cat.", pti=False, top_k=8, method="ask").json()["objects"]
     (read,) = oracle.read(upright, " A cat.", ["cat"])
     patches = read["attention"][BAND].mean(0).topk(8).indices.tolist()
     places = [(patch // 64, patch % 8, patch % 64 // 8) for patch in patches]
@@ -94,7 +117,7 @@ def test_evidence_is_on_the_upright_original_of_the_right_image(server, oracle):
 @pytest.mark.parametrize("pti", [False, True])
 def test_a_chats_report_is_of_its_own_tokens_under_its_own_steering(server, oracle, pti):
     fields = {"max_tokens": 16, "pti": pti}
-    check = {"signals": True, "objects": ["cat"]}
+    check = SIGNALS | {"objects": ["cat"]}
     (choice,) = server.chat(ask(), sadt=check, **fields).choices
     assert choice.token_ids == server.answer(ask(), **fields).tokens
     file = shipped(MODEL)["default"]
@@ -149,6 +172,9 @@ def test_what_could_not_be_checked_does_not_look_clean(server):
         ({"threshold": 2}, "threshold: "),
         ({"objects": [" "]}, "objects.0"),
         ({"method": "guess"}, "llcc"),
+        ({"states": True}, "without signals"),
+        ({"signals": True, "lens_layers": [31]}, "the last is 30"),
+        ({"mode": "mitigate"}, "mode: "),
         ({"similarity": 0.5}, "has no similarity"),
     ],
     ids=lambda value: str(value)[:30],

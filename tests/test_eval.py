@@ -112,6 +112,31 @@ def test_a_judge_that_fails_or_gives_no_rating_is_counted(run, coco, default_ser
     assert (plain["failed judgements"]["value"], plain["score"]["value"]) == (1, None)
 
 
+def test_detection_in_swapped_captions(run, coco):
+    checks = ["--check", "fit={}", "--check", 'llcc={"method": "llcc", "similarity": 1}']
+    run("detect", "--coco", coco / "instances.json", "--swapped", *checks)
+    assert {reply["text"] for reply in stored(coco)} >= {
+        "Coffee in a red cat.",
+        "Coffee in a red cup.",
+    }
+    scores = {name: score["value"] for name, score in results(coco)["scores"]["plain"].items()}
+    assert (scores["objects"], scores["false"], scores["found"]) == (5, 40, 100)
+    assert scores["fit: AUROC"] == scores["asking: AUROC"] == 100
+    assert {"llcc: F1", "SVAR: recall", "InterConf: precision"} <= scores.keys()
+    assert "cup (" in (coco / "run/report.html").read_text()
+
+
+def test_a_repair_is_scored_beside_the_answer_that_it_repairs(run, coco):
+    chair = ["chair", "--coco", coco / "instances.json", "--limit", 1, "--prompt", "Which animal?"]
+    run(*chair, "--mitigate", 'all={"threshold": 0, "objects": ["cat"]}')
+    recall = {name: row["recall"]["value"] for name, row in results(coco)["scores"].items()}
+    assert list(recall) == ["plain", "steered", "steered + all"] and recall["steered"] == 100
+    (reply,) = [reply for reply in stored(coco) if reply["setting"] == "steered + all"]
+    assert reply["sadt"]["original"]["objects"][0]["fate"] == "removed"
+    assert "Before the repair" in (coco / "run/report.html").read_text()
+    assert "--mitigate.round: unknown key" in run(*chair, "--mitigate", '{"round": 1}', ok=False)
+
+
 def test_faults_are_named(run, coco):
     chair = ["chair", "--coco", coco / "instances.json", "--limit", 1]
     assert "does not answer" in run(*chair, url=closed_url(), ok=False)

@@ -3,11 +3,11 @@
 import pytest
 from oracle import TOKENS, Answer
 from photos import MODEL, ONE_TILE, ask, photo
-from readings import TEXT, WORDS, assert_agrees
+from readings import SIGNALS, TEXT, WORDS, assert_agrees
 from vllm import LLM, SamplingParams
 
 from vllm_pti.errors import PTIError
-from vllm_pti.offline import detect, engine_args, steered
+from vllm_pti.offline import detect, engine_args, mitigate, steered
 
 GREEDY = SamplingParams(temperature=0, max_tokens=TOKENS, logprobs=0, ignore_eos=True)
 PTI = {"lambda_k_img": 0.2, "lambda_v_img": 0.5, "lambda_k_txt": 0.7, "lambda_v_txt": 0.9}
@@ -105,12 +105,27 @@ def test_a_forged_order_fails_alone_and_says_why(llm, oracle, order, cause):
 
 def test_detection_of_texts_and_of_the_models_own_answer(llm, oracle):
     (own,) = llm.chat(ask(), SamplingParams(temperature=0, max_tokens=16))[0].outputs
-    reports = detect(llm, [ask()] * 3, [TEXT, "", own], pti=PTI, signals=True)
+    reports = detect(llm, [ask()] * 3, [TEXT, "", own], pti=PTI, **SIGNALS)
     assert_agrees(reports[0].to_json(), list(oracle.read(ask(), TEXT, WORDS, PTI)))
     assert not reports[1].checked
     assert ("cat", False) in [(found.name, found.hallucinated) for found in reports[2].objects]
     with pytest.raises(PTIError, match=r"sadt\.treshold: unknown key"):
         detect(llm, [ask()], [TEXT], treshold=1)
+    with pytest.raises(PTIError, match=r"no vectors file with a detector .* `vllm-pti calibrate`"):
+        detect(llm, [ask()], [TEXT])
+
+
+def test_a_rewind_goes_on_from_the_doubted_word_as_the_oracle_does(llm, oracle):
+    params = steered(llm, SamplingParams(temperature=0, max_tokens=16), PTI)
+    (own,) = llm.chat(ask(), params)[0].outputs
+    options = {"method": "ask", "objects": ["cat"], "threshold": 0, "strategy": "rewind"}
+    ((final, report),) = mitigate(llm, [ask()], [own], params, pti=PTI, **options)
+    assert report.original.text == own.text and report.objects == []
+    (cat,) = oracle.processor.tokenizer.encode(" cat")
+    at = own.token_ids.index(cat)
+    assert final.token_ids[:at] == own.token_ids[:at] and final.token_ids[at] != cat
+    rest = oracle.answer(ask(), PTI, forced=final.token_ids[: at + 1], tokens=3).tokens
+    assert final.token_ids[at + 1 : at + 4] == rest
 
 
 PROBE = {"id": "a", "answer_length": 0, "objects": [(5, 0)], "lens_norm": True}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
+from vllm_pti.detector import Detector
 from vllm_pti.errors import PTIError
 from vllm_pti.options import Options
 from vllm_pti.strengths import Strengths
@@ -37,6 +38,12 @@ class Catalog:
     @property
     def default(self) -> str:
         return next(iter(self.files))
+
+    @property
+    def detector(self) -> Detector | None:
+        """The first that was calibrated for this model. It serves under any steering."""
+        own = (file for name, file in self.files.items() if name not in self.foreign)
+        return next(filter(None, (file.metadata.detector for file in own)), None)
 
     @classmethod
     def load(cls, specs: Iterable[str], model: str, shape: tuple[int, ...]) -> "Catalog":

@@ -1,7 +1,7 @@
 """Reads a COCO-format folder: photographs, their objects' masks and, if it has them, captions."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -132,6 +132,11 @@ class Sample:
 class Dataset:
     samples: list[Sample]
     categories: list[str]
+
+    def company(self) -> Counter[tuple[str, str]]:
+        """How many images show each pair of classes."""
+        classes = (sample.categories for sample in self.samples)
+        return Counter((one, other) for shown in classes for one in shown for other in shown)
 
 
 def load_coco(path: Path) -> Dataset:

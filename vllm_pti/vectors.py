@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from vllm_pti.detector import Detector
 from vllm_pti.errors import PTIError, parse
 from vllm_pti.files import write_atomically
 from vllm_pti.strengths import Strengths
@@ -27,6 +28,7 @@ class Metadata(BaseModel):
     recommended: Strengths | None = None
     made: dict[str, Any] = {}
     measured: dict[str, Any] = {}
+    detector: Detector | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,11 @@ class Vectors:
     def describe(self) -> dict[str, Any]:
         shape = dict(zip(("layers", "kv_heads", "head_dim"), self.shape, strict=True))
         digest = hashlib.sha256(self.directions.tobytes()).hexdigest()
-        return self.metadata.model_dump() | {"shape": shape, "digest": digest}
+        described: dict[str, Any] = self.metadata.model_dump() | {"shape": shape, "digest": digest}
+        if detector := described["detector"]:
+            numbers = np.array([*detector.pop("weights"), detector.pop("bias")])
+            detector["digest"] = hashlib.sha256(numbers.tobytes()).hexdigest()
+        return described
 
     def save(self, path: Path) -> None:
         header = {"format_version": FORMAT_VERSION, "metadata": self.metadata.model_dump_json()}
@@ -59,7 +65,13 @@ class Vectors:
         try:
             with safe_open(path, "np") as file:
                 metadata = read_metadata(file.metadata() or {})
-                return cls(read_directions(file), metadata)
+                vectors = cls(read_directions(file), metadata)
+            if (detector := metadata.detector) and (
+                max(detector.attention_layers) >= vectors.shape[0]
+                or max(detector.lens_layers) > vectors.shape[0]
+            ):
+                raise ValueError("its detector reads a layer that the model does not have")
+            return vectors
         except SafetensorError as error:
             raise PTIError(
                 f"Vectors file {path} is truncated, or is not a safetensors file ({error}). "

@@ -11,15 +11,18 @@ from typing import Any
 
 from vllm_pti.attention import GROUPED
 from vllm_pti.calibration.choice import Candidate, best, objections
+from vllm_pti.calibration.examples import Text, captions, read_examples
 from vllm_pti.calibration.fit import fit, search_strengths
 from vllm_pti.calibration.forcing import Forcing
 from vllm_pti.calibration.lessons import Lesson, add_system_prompts, describe, quiz
 from vllm_pti.calibration.loss import Weights
+from vllm_pti.calibration.regression import regress
 from vllm_pti.calibration.server import answering
 from vllm_pti.calibration.split import hold_back
 from vllm_pti.calibration.trial import Trial
 from vllm_pti.calibration.views import crops, whole
 from vllm_pti.coco import Dataset, Sample
+from vllm_pti.detector import Detector
 from vllm_pti.errors import PTIError
 from vllm_pti.evaluation.journal import digest
 from vllm_pti.evaluation.pope import Pope
@@ -34,6 +37,7 @@ from vllm_pti.words import ObjectWords
 
 PAIRS = 50
 SEARCH_LESSONS = 20
+CHECKS = 16  # At once. With more, an image leaves the encoder's cache before its questions come.
 # A fit is made for λ = 1. The others are tried, in this order, until one passes the guards.
 FITTED_STRENGTHS = (1.0, 0.75, 0.5)
 
@@ -54,6 +58,7 @@ class Calibration:
     ) -> None:
         """`flags` go to the servers that it starts."""
         self.recipe, self.words, self.work, self.flags = recipe, words, work, flags
+        self.dataset = dataset
         self.held, fitting = hold_back(dataset.samples, recipe.seed)
         self.fitting = Dataset(fitting, dataset.categories)
         self.trial = Trial(dataset, self.held, words, recipe.max_tokens)
@@ -82,7 +87,9 @@ class Calibration:
             paper.save(self.file("paper"))
         if not self.file("fitted").exists():
             self.fit(self.gather_lessons())
-        return self.choose()
+        vectors = self.choose()
+        vectors.metadata.detector = self.fit_detector(vectors)
+        return vectors
 
     def load_model(self) -> LocalModel:
         return LocalModel(self.recipe.model, self.recipe.preprocessing, self.recipe.dtype)
@@ -138,6 +145,30 @@ class Calibration:
             "settings": {PLAIN: plain, **rows},
         }
         return vectors
+
+    def fit_detector(self, vectors: Vectors) -> Detector | None:
+        """On the answers that the other stages left, and on captions made false."""
+        texts = [
+            Text(lesson.view, lesson.prompt, lesson.answer, PLAIN)
+            for lesson in self.gather_lessons()
+        ]
+        kind = "fitted" if vectors.metadata.made["by"] == "calibrate" else "paper"
+        settings: dict[str, Any] = {PLAIN: False}
+        if strengths := vectors.metadata.recommended:
+            # On the images of its own fit, steering would give the false objects away.
+            settings["steered"] = Candidate(kind, strengths).pti
+        views = {sample.path: whole(sample, self.words) for sample in self.held}
+        with self.server("trials", [kind]) as runner:
+            texts += (
+                Text(views[question.image], question.text, answer.text, name, pti)
+                for name, pti in settings.items()
+                for question, answer in self.trial.descriptions(runner, pti)
+            )
+        texts += captions(self.dataset, self.words)
+        with self.server("detector", [kind]) as runner:
+            runner.concurrency = CHECKS
+            examples = read_examples(runner, texts, self.words, vectors.shape[0])
+        return regress(examples)
 
     def server(self, stage: str, kinds: Sequence[str]) -> AbstractContextManager[Runner]:
         files = {kind: self.file(kind) for kind in kinds}

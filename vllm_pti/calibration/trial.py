@@ -6,7 +6,7 @@ from typing import Any
 from vllm_pti.calibration.choice import Figures
 from vllm_pti.coco import Dataset, Sample
 from vllm_pti.contrasts import PROMPT
-from vllm_pti.evaluation.benchmark import Answer, Benchmark
+from vllm_pti.evaluation.benchmark import Answer, Benchmark, Question
 from vllm_pti.evaluation.chair import Chair
 from vllm_pti.evaluation.pope import Pope
 from vllm_pti.evaluation.runner import Protocol, Runner
@@ -30,6 +30,10 @@ class Trial:
         sampled = Protocol.at(TEMPERATURE, min(max_tokens, SAMPLED_TOKENS))
         self.asked = [(q, greedy if q.text == PROMPT else sampled) for q in self.chair.questions]
         self.asked += [(q, Protocol.at(0, Pope.max_tokens)) for q in self.pope.questions]
+
+    def descriptions(self, runner: Runner, pti: Any) -> list[tuple[Question, Answer]]:
+        asked = self.asked[: len(self.chair.questions)]
+        return list(zip(self.chair.questions, runner.ask(asked, {"": pti})[""], strict=True))
 
     def run(self, runner: Runner, settings: dict[str, Any]) -> dict[str, Figures]:
         trials: dict[str, Figures] = {}

@@ -22,10 +22,11 @@ class View(NamedTuple):
     image: Path
     present: frozenset[str]
     unsure: frozenset[str] = frozenset()  # Neither rewarded nor penalised.
+    origin: str = ""  # The same for all views of one photograph.
 
 
 def whole(sample: Sample, words: ObjectWords) -> View:
-    return View(sample.path, frozenset(words.present(sample)))
+    return View(sample.path, frozenset(words.present(sample)), origin=sample.origin)
 
 
 def crops(
@@ -40,7 +41,7 @@ def crops(
             image, jpeg = sample.image().crop(box), io.BytesIO()
             (ImageOps.mirror(image) if flipped else image).save(jpeg, "JPEG", quality=95)
             write_atomically(path, jpeg.getvalue())
-        views.append(View(path, *objects_in(box, sample, words)))
+        views.append(View(path, *objects_in(box, sample, words), sample.origin))
     return views
 
 

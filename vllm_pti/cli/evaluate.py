@@ -1,135 +1,23 @@
 """`vllm-pti eval`."""
 
-import itertools
-import json
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from vllm_pti.cli.eval_run import by_name, named_setting, run, run_options
 from vllm_pti.cli.options import (
     FILE,
     FOLDER,
     coco_option,
-    json_object,
     load_labelled,
-    stack,
     synonyms_option,
 )
+from vllm_pti.errors import parse
 
-if TYPE_CHECKING:
-    from vllm_pti.evaluation.benchmark import Benchmark
-
-MAX_SETTINGS = 200
-
-
-def named_setting(text: str) -> tuple[str, Any]:
-    match = re.fullmatch(r"([\w.-]+)=(.+)", text, re.DOTALL)
-    name, value = match.groups() if match else ("steered" if text == "true" else text, text)
-    return name, json.loads(value)
-
-
-def axis(text: str) -> list[tuple[str, Any]]:
-    key, _, values = text.partition("=")
-    return [(key, v if key == "vectors" else float(v)) for v in values.split(",")]
-
-
-run_options = stack(
-    click.option("--url", default="http://127.0.0.1:8000/v1", help="An OpenAI-compatible server."),
-    click.option("--model", help="Defaults to the first that the server lists."),
-    click.option("--api-key", envvar="VLLM_API_KEY", show_envvar=True),
-    click.option(
-        "-o",
-        "--output",
-        type=click.Path(file_okay=False, path_type=Path),
-        required=True,
-        help="The folder for answers and reports. A run resumes from what it holds.",
-    ),
-    click.option(
-        "--pti",
-        type=named_setting,
-        multiple=True,
-        metavar="[NAME=]JSON",
-        help="A value of the `pti` field to compare with the plain model. Repeat it for more. "
-        "Defaults to true, on a vllm-pti server.",
-    ),
-    click.option(
-        "--grid",
-        type=axis,
-        multiple=True,
-        metavar="KEY=V1,V2",
-        help="Values for a key of `pti`. Every combination of them is run.",
-    ),
-    click.option("--decoding", type=click.Choice(["greedy", "nucleus", "beam"]), default="greedy"),
-    click.option(
-        "--max-tokens", type=click.IntRange(1), help="512, or 32 for yes-or-no questions."
-    ),
-    click.option("--system", help="A system prompt."),
-    click.option("--seed", default=0, help="For nucleus sampling."),
-    click.option(
-        "--extra-body", type=json_object, default="{}", metavar="JSON", help="More request fields."
-    ),
-    click.option("--limit", type=click.IntRange(1), help="Use only the first so many images."),
-    click.option("--concurrency", type=click.IntRange(1, 1000), default=64),
-    click.option("--rescore", is_flag=True, help="Score the stored answers, with no server."),
-)
 images_option = click.option(
     "--images", type=FOLDER, help="The benchmark's images, if they are not below --data."
 )
-
-
-def run(benchmark: "Benchmark", judge: dict[str, Any] | None = None, **options: Any) -> None:
-    from vllm_pti.errors import PTIError
-    from vllm_pti.evaluation.endpoint import Endpoint
-    from vllm_pti.evaluation.judge import add_judgements
-    from vllm_pti.evaluation.mmhal import MMHal
-    from vllm_pti.evaluation.report import Results, print_table, write_report
-    from vllm_pti.evaluation.runner import PLAIN, Protocol, Runner
-    from vllm_pti.evaluation.scores import score
-    from vllm_pti.options import Options
-
-    named = [(PLAIN, False), *options["pti"]]
-    for point in itertools.product(*options["grid"]) if options["grid"] else ():
-        named.append((" ".join(f"{key}={value}" for key, value in point), dict(point)))
-        if len(named) > MAX_SETTINGS:
-            raise PTIError(f"--grid makes more than {MAX_SETTINGS} settings.")
-    if len(settings := dict(named)) < len(named):
-        raise PTIError("Two settings have the same name.")
-    for value in settings.values():
-        Options.from_field(value)
-    if "pti" in options["extra_body"]:
-        raise PTIError("--extra-body cannot hold `pti`. Use --pti.")
-
-    images = set(list(dict.fromkeys(q.image for q in benchmark.questions))[: options["limit"]])
-    benchmark.questions = [q for q in benchmark.questions if q.image in images]
-    if not images:
-        raise PTIError("These files give no question to ask.")
-
-    online, output = not options["rescore"], options["output"]
-    endpoint = Endpoint(options["url"], options["api_key"], options["model"]) if online else None
-    runner = Runner(output, endpoint, options["concurrency"])
-    if len(settings) == 1 and runner.server.vectors:
-        settings["steered"] = True
-    options["max_tokens"] = options["max_tokens"] or benchmark.max_tokens
-    protocol = Protocol(**{name: options[name] for name in Protocol.__annotations__})
-    answers = runner.ask([(question, protocol) for question in benchmark.questions], settings)
-    if judge and isinstance(benchmark, MMHal):
-        endpoint = Endpoint(**judge) if online else None
-        answers = add_judgements(runner, benchmark, answers, judge["model"], endpoint)
-
-    results = Results(
-        benchmark=benchmark.name,
-        server=runner.server,
-        protocol=protocol,
-        settings=settings,
-        images=len(images),
-        questions=len(benchmark.questions),
-        scores=score(benchmark, answers),
-    )
-    print_table(results)
-    write_report(output, results, benchmark, answers)
-    click.echo(f"Wrote {output / 'results.json'} and {output / 'report.html'}.")
 
 
 @click.group("eval", context_settings={"show_default": True})
@@ -149,6 +37,35 @@ def chair(coco: Path, synonyms: Path | None, prompts: tuple[str, ...], **options
 
     dataset, words = load_labelled(coco, synonyms)
     run(Chair(dataset.samples, words, list(dict.fromkeys(prompts)) or [PROMPT]), **options)
+
+
+@evaluate.command()
+@coco_option(required=True)
+@synonyms_option
+@click.option("--swapped", is_flag=True, help="Check captions with one object swapped instead.")
+@click.option(
+    "--check",
+    "checks",
+    type=named_setting,
+    multiple=True,
+    metavar="[NAME=]JSON",
+    help="Options for a check, in place of the calibrated method and llcc. Repeat it for more.",
+)
+@run_options
+def detect(
+    coco: Path, synonyms: Path | None, swapped: bool, checks: list[Any], **options: Any
+) -> None:
+    """How well checks find the false objects in the model's descriptions."""
+    from vllm_pti.contrasts import PROMPT
+    from vllm_pti.evaluation.detection import CHECKS, Detection, Swapped
+    from vllm_pti.sadt.options import Check
+
+    for _, value in checks:
+        parse(Check, value, "--check")
+    dataset, words = load_labelled(coco, synonyms)
+    benchmark = Swapped(dataset, words) if swapped else Detection(dataset.samples, words, [PROMPT])
+    benchmark.checks = by_name(checks) or CHECKS
+    run(benchmark, **options)
 
 
 @evaluate.command()

@@ -115,7 +115,7 @@ def extract(
 def calibrate(
     coco: Path, synonyms: Path | None, output: Path, vllm_flags: tuple[str, ...], **recipe: Any
 ) -> None:
-    """Fit directions to MODEL, and recommend the best that pass on images held back.
+    """Fit directions and a detector to MODEL, and check them on images held back.
 
     Progress is kept beside the output, in a folder with the suffix .work, and a second run resumes.
     """
@@ -134,6 +134,11 @@ def calibrate(
         shown = ("CHAIRs", "CHAIRi", "recall", "words", "repeated 4-grams", "POPE accuracy")
         figures = ", ".join(f"{metric} {row[metric]:.1f}" for metric in shown if metric in row)
         click.echo("; ".join([f"{name}: {figures}", *row.get("objections", [])]))
+    if detector := vectors.metadata.detector:
+        for kind, row in detector.measured.items():
+            click.echo(f"detector, {kind}: {', '.join(f'{k} {v}' for k, v in row.items())}")
+    else:
+        click.echo("The answers name too few true and false objects to fit a detector.")
     if measured["chosen"]:
         click.echo(f"Wrote {output}, which recommends: {measured['chosen']}.")
     else:

@@ -1,5 +1,6 @@
 """Keeps steered blocks private: they are never published, and shared ones are copied on write."""
 
+from copy import copy
 from typing import Any, cast
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
@@ -7,10 +8,12 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
 from vllm_pti.engine.edits import Edit, Plan
+from vllm_pti.engine.surveys import Survey
 
 
 class PTIKVCacheManager(KVCacheManager):
     plans: dict[str, Plan]
+    surveys: dict[str, Survey]
     edits: list[Edit]
     copied: list[KVCacheBlock]
 
@@ -19,7 +22,7 @@ class PTIKVCacheManager(KVCacheManager):
         """The scheduler builds its manager with no way to choose the class."""
         manager.__class__ = cls
         self = cast(PTIKVCacheManager, manager)
-        self.plans, self.edits, self.copied = {}, [], []
+        self.plans, self.surveys, self.edits, self.copied = {}, {}, [], []
         return self
 
     def add_plan(self, request: Request, plan: Plan) -> None:
@@ -33,6 +36,12 @@ class PTIKVCacheManager(KVCacheManager):
 
     def _public_tokens(self, plan: Plan) -> int:
         return plan.text_row - plan.text_row % self.coordinator.scheduler_block_size
+
+    def get_computed_blocks(self, request: Request) -> tuple[KVCacheBlocks, int, int]:
+        if survey := self.surveys.get(request.request_id):
+            request = copy(request)  # vLLM leaves a request's last token to compute.
+            request._all_token_ids = request._all_token_ids[: survey.first + 1]
+        return super().get_computed_blocks(request)
 
     def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:
         if plan := self.plans.get(request.request_id):

@@ -1,11 +1,13 @@
 """A worker's readings, from a request's first chunk until they are collected."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 from cachetools import TTLCache
+from vllm.config import ModelConfig
 from vllm.logger import init_logger
 
 from vllm_pti.engine.eager import eager
@@ -22,10 +24,10 @@ logger = init_logger(f"vllm.{__name__}")
 class Readings:
     """A reading that missed any of its values is dropped, so that its caller finds none."""
 
-    def __init__(self) -> None:
+    def __init__(self, open_decoder: Callable[[], Decoder]) -> None:
         self.unfinished: dict[str, Reading] = {}  # By request id.
         self.finished: TTLCache[str, bytes] = TTLCache(HELD_BYTES, HELD_SECONDS, getsizeof=len)
-        self.decoder: Decoder | None = None
+        self.open_decoder = cache(open_decoder)
 
     def __len__(self) -> int:
         return len(self.unfinished) + len(self.finished)
@@ -35,13 +37,13 @@ class Readings:
             self.unfinished.pop(request_id, None)
 
     @contextmanager
-    def take(self, chunks: Sequence[Chunk], runner: Any, *caches: Any) -> Iterator[None]:
-        """Around the step that computes `chunks`. `caches` are as a Decoder takes them."""
+    def take(self, chunks: Sequence[Chunk], runner: Any) -> Iterator[None]:
+        """Around the step that computes `chunks`."""
         for chunk in chunks:
-            if chunk.start == 0:  # Again, after a preemption.
-                self.unfinished[chunk.request_id] = blank(chunk.survey)
+            if chunk.start <= chunk.survey.first:  # Again, after a preemption.
+                self.unfinished[chunk.request_id] = blank(chunk.survey, runner.model_config)
         try:
-            decoder = self.decoder = self.decoder or Decoder(runner.get_model(), *caches)
+            decoder = self.open_decoder()
         except (AttributeError, KeyError):
             logger.exception("This model's layers cannot be read.")
             self.unfinished.clear()
@@ -62,7 +64,8 @@ class Readings:
                     self.finished[tap.probe.id] = reading.dump()
 
 
-def blank(survey: Survey) -> Reading:
+def blank(survey: Survey, model: ModelConfig) -> Reading:
+    vocabulary = 0 if survey.probe.whole_logits_at is None else model.get_vocab_size()
     probe, objects, patches = survey.probe, len(survey.positions), len(survey.patches)
     return Reading(
         images=survey.images,
@@ -71,4 +74,6 @@ def blank(survey: Survey) -> Reading:
         lens_logprobs=np.zeros((objects, len(probe.lens_layers), patches), np.float32),
         logprobs=np.zeros(objects, np.float32),
         entropies=np.zeros(objects, np.float32),
+        states=np.zeros((len(survey.states), model.get_hidden_size()), np.float32),
+        whole_logits=np.zeros((2, vocabulary), np.float32),
     )

@@ -35,7 +35,7 @@ class PTIScheduler(Scheduler):
         super().__init__(vllm_config, *args, **kwargs)
         self.manager = PTIKVCacheManager.adopt(self.kv_cache_manager)
         self.refusals: dict[str, str] = {}
-        self.surveys: dict[str, Survey] = {}
+        self.surveys = self.manager.surveys
 
     def add_request(self, request: Request) -> None:
         extra_args = (request.sampling_params and request.sampling_params.extra_args) or {}
@@ -45,7 +45,6 @@ class PTIScheduler(Scheduler):
             if PROBE_KEY in extra_args:
                 probe = parse(Probe, extra_args[PROBE_KEY], PROBE_KEY)
                 self.surveys[request.request_id] = Survey.of(probe, request, self.vllm_config)
-                request.skip_reading_prefix_cache = True  # A hit has no hidden states to read.
         except PTIError as error:
             # An exception here would end the engine. vLLM fails the requests in this set.
             logger.error("Request %s is refused. %s", request.request_id, error)
@@ -97,7 +96,7 @@ class PTIScheduler(Scheduler):
         for request_id in self.surveys.keys() & output.num_scheduled_tokens.keys():
             survey, stop = self.surveys[request_id], self.requests[request_id].num_computed_tokens
             start = stop - output.num_scheduled_tokens[request_id]
-            if start < survey.length:
+            if survey.first < stop and start < survey.length:
                 yield Chunk(request_id, survey, start, stop, self.manager.get_block_ids(request_id))
 
     def _resend_block_tables(self, output: SchedulerOutput, edits: list[Edit]) -> None:

@@ -23,6 +23,13 @@ class Survey:
     positions: np.ndarray  # int [objects]
     patches: np.ndarray  # int [patches]: their positions.
     images: np.ndarray  # As in a Reading.
+    states: np.ndarray  # int [states]: their positions.
+
+    @property
+    def first(self) -> int:
+        """The first position that is read. A prefix hit must end there, having no hidden states."""
+        patches = self.patches[:1] if self.probe.lens_layers else ()
+        return int(min([*patches, *self.positions, *self.states, self.length - 1]))
 
     @classmethod
     def of(cls, probe: Probe, request: Request, config: VllmConfig) -> "Survey":
@@ -38,10 +45,12 @@ class Survey:
             or any(layer > layers for layer in probe.lens_layers)
             or any(token >= model.get_vocab_size() for token, _ in probe.objects)
             or any(before > probe.answer_length for _, before in probe.objects)
+            or any(after >= length for after in probe.states)
+            or (probe.whole_logits_at or 0) >= len(patches)
         ):
             raise PTIError("sadt: the probe does not fit this request or this engine", "sadt")
         maps = len(probe.objects) * (len(probe.attention_layers) + len(probe.lens_layers))
-        if maps * len(patches) > MAX_VALUES:
+        if maps * len(patches) + len(probe.states) * model.get_hidden_size() > MAX_VALUES:
             raise PTIError(
                 f"sadt: {len(probe.objects)} objects are too many for {len(patches)} image tokens; "
                 "list fewer `objects`, or send fewer or smaller images",
@@ -49,7 +58,8 @@ class Survey:
             )
         positions = [opening - 1 + before for _, before in probe.objects]
         ranges = [(i.offset, i.offset + i.length, i.get_num_embeds()) for i in images]
-        return cls(probe, length, np.array(positions, int), np.array(patches), np.array(ranges))
+        states = [length - 1 - after for after in probe.states]
+        return cls(probe, length, *(np.array(x, int) for x in (positions, patches, ranges, states)))
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,10 @@ class Decoder:
         self.head: Callable[[Tensor], Tensor] = model.compute_logits
 
 
+def residual(stream: Sequence[Tensor], rows: Tensor) -> Tensor:
+    return torch.stack([half[rows] for half in stream]).sum(0)
+
+
 class Tap:
     def __init__(self, decoder: Decoder, chunk: Chunk, reading: Reading) -> None:
         self.decoder, self.chunk, self.reading = decoder, chunk, reading
@@ -68,6 +72,8 @@ class Tap:
             hook = self.hook(partial(self.read_attention, column, decoder.layers[layer]))
             yield decoder.layers[layer].attention.register_forward_hook(hook)
         yield decoder.norms[-1].register_forward_pre_hook(self.hook(self.read_choices))
+        middle = decoder.norms[len(decoder.layers) // 2 + 1]
+        yield middle.register_forward_pre_hook(self.hook(self.read_states))
 
     def hook(self, read: Callable[[Sequence[Tensor]], None]) -> Callable[..., None]:
         def run(module: Any, inputs: Sequence[Tensor], *_: Any) -> None:
@@ -97,13 +103,16 @@ class Tap:
             yield some, torch.from_numpy(positions[some] + self.shift)
 
     def logits(self, stream: Sequence[Tensor], rows: Tensor, norm: bool) -> Tensor:
-        hidden = torch.stack([half[rows] for half in stream]).sum(0)
+        hidden = residual(stream, rows)
         # `forward` skips the norm's hooks.
         return self.decoder.head(self.decoder.norms[-1].forward(hidden) if norm else hidden)
 
     def read_lens(self, column: int, stream: Sequence[Tensor]) -> None:
         for patches, rows in self.batches(self.survey.patches):
-            top, logprobs = lens(self.logits(stream, rows, self.probe.lens_norm), self.tokens)
+            logits = self.logits(stream, rows, self.probe.lens_norm)
+            top, logprobs = lens(logits, self.tokens)
+            for row in np.flatnonzero(patches == self.probe.whole_logits_at):
+                self.reading.whole_logits[0] = logits[row].float().cpu()
             self.reading.lens_tokens[column, patches] = top.cpu()
             self.reading.lens_logprobs[:, column, patches] = logprobs.T.cpu()
 
@@ -112,6 +121,12 @@ class Tap:
             logprobs = self.logits(stream, rows, True).log_softmax(-1, torch.float32)
             self.reading.logprobs[objects] = logprobs[:, self.tokens[objects]].diagonal().cpu()
             self.reading.entropies[objects] = torch.special.entr(logprobs.exp()).sum(-1).cpu()
+            if self.probe.whole_logits_at is not None:
+                self.reading.whole_logits[1] = logprobs[-1].cpu()
+
+    def read_states(self, stream: Sequence[Tensor]) -> None:
+        for states, rows in self.batches(self.survey.states):
+            self.reading.states[states] = residual(stream, rows).float().cpu()
 
     def read_attention(self, column: int, layer: Layer, inputs: Sequence[Tensor]) -> None:
         """After the layer has run, when the cache holds this chunk's keys too."""

@@ -20,6 +20,7 @@ from vllm_pti.engine.edits import Edit, batch
 from vllm_pti.engine.frames import with_stack_room
 from vllm_pti.engine.readings import Readings
 from vllm_pti.engine.startup import start
+from vllm_pti.engine.taps import Decoder
 from vllm_pti.errors import PTIError
 from vllm_pti.paged_cache import PagedCache
 
@@ -31,7 +32,7 @@ class PTIWorker(Worker):
         # By KV cache group: the scheduler's block size, and this rank's layers.
         self.groups: dict[int, tuple[int, PagedCache]] = {}
         self.counts: Counter[str] = Counter()
-        self.readings = Readings()
+        self.readings = Readings(lambda: Decoder(self.get_model(), self.kv_layers, self.groups))
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
@@ -78,7 +79,7 @@ class PTIWorker(Worker):
         if self.readings.unfinished:
             self.readings.drop(scheduler_output.finished_req_ids)
         if chunks := getattr(scheduler_output, "pti_chunks", None):
-            with self.readings.take(chunks, self.model_runner, self.kv_layers, self.groups):
+            with self.readings.take(chunks, self.model_runner):
                 return super().execute_model(scheduler_output)
         return super().execute_model(scheduler_output)
 

@@ -1,6 +1,6 @@
 """What every benchmark provides.
 
-Each metric is a function of counts that add up over images. So one bootstrap serves them all.
+Most metrics are a function of counts that add up over images. So one bootstrap serves them all.
 """
 
 from abc import ABC, abstractmethod
@@ -12,6 +12,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from vllm_pti.sadt.report import Report
+
 Totals = Mapping[str, np.ndarray]  # A count's total, in each resample.
 
 
@@ -21,12 +23,14 @@ class Question:
     text: str
     truth: Any
     group: str = ""
+    given: str | None = None  # An answer to score, in place of the model's.
 
 
 class Answer(NamedTuple):
     text: str
     cut_off: bool = False
     judgement: str | None = None
+    reports: Mapping[str, Report] = {}  # From checks of this text.
 
 
 class Metric(NamedTuple):
@@ -47,6 +51,10 @@ class Benchmark(ABC):
 
     @abstractmethod
     def metrics(self, totals: Totals) -> dict[str, Metric]: ...
+
+    def resample(self, answers: Sequence[Answer], weights: np.ndarray) -> dict[str, Metric]:
+        """Metrics that are not functions of counts. `weights` are [resamples, images]."""
+        return {}
 
     def faults(self, question: Question, answer: Answer) -> list[tuple[int, int]]:
         """The spans of the answer that are wrong."""

@@ -15,6 +15,7 @@ class Identity(BaseModel):
     model: str
     # Each loaded file's digest and recommended strengths. None if the server is not vllm-pti.
     vectors: dict[str, Any] | None = None
+    detectors: list[str] = []  # Their digests.
 
 
 class Endpoint:
@@ -37,16 +38,24 @@ class Endpoint:
             raise PTIError(f"{self.url} does not answer as an OpenAI server: {error}") from None
         keys = ("digest", "default", "recommended")
         vectors = {file["name"]: {key: file[key] for key in keys} for file in files}
-        return Identity(model=self.model, vectors=vectors)
+        detectors = [file["detector"]["digest"] for file in files if file.get("detector")]
+        return Identity(model=self.model, vectors=vectors, detectors=detectors)
+
+    def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return self.client.post(path, body=body, cast_to=dict[str, Any])
+        except openai.APIError as error:
+            raise PTIError(f"{self.url} failed: {error}") from None
 
     def chat(self, body: dict[str, Any]) -> Reply:
         """The first choice."""
-        try:
-            response = self.client.post("/chat/completions", body=body, cast_to=dict[str, Any])
-        except openai.APIError as error:
-            raise PTIError(f"{self.url} failed: {error}") from None
+        response = self.post("/chat/completions", body)
         choice = response["choices"][0]
-        if choice.get("finish_reason") in ("abort", "error"):
-            raise PTIError(f"{self.url} ended an answer with {choice['finish_reason']!r}.")
-        text = choice["message"]["content"] or ""
-        return Reply(text=text, finish_reason=choice.get("finish_reason"), pti=response.get("pti"))
+        if (ending := choice.get("finish_reason")) in ("abort", "error"):
+            raise PTIError(f"{self.url} ended an answer with {ending!r}.")
+        text, pti = choice["message"]["content"] or "", response.get("pti")
+        return Reply(text=text, finish_reason=ending, pti=pti, sadt=choice.get("sadt"))
+
+    def detect(self, body: dict[str, Any]) -> Reply:
+        report: Any = self.post("/sadt/detect", body)
+        return Reply(text=body["text"], finish_reason=None, pti=report.get("pti"), sadt=report)

@@ -10,12 +10,14 @@ from pydantic import BaseModel
 
 from vllm_pti.evaluation.benchmark import Question
 from vllm_pti.files import read_json_lines
+from vllm_pti.sadt.report import Report
 
 
 class Reply(BaseModel):
     text: str
     finish_reason: str | None
     pti: dict[str, Any] | None = None
+    sadt: Report | None = None
 
 
 class Entry(Reply):
@@ -47,7 +49,9 @@ class Journal:
         image, prompt = str(question.image), question.text
         entry = Entry(**dict(reply), key=key, setting=setting, image=image, prompt=prompt)
         with self.lock, self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(entry.model_dump()) + "\n")
+            file.write(
+                json.dumps(entry.model_dump(exclude_defaults=True) | {"pti": entry.pti}) + "\n"
+            )
             self.replies[key] = entry
 
 

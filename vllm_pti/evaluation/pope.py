@@ -58,12 +58,7 @@ class Pope(YesNo):
     def build(cls, dataset: Dataset, samples: Iterable[Sample], words: ObjectWords) -> "Pope":
         """Asks of each sample up to three objects that it has, and in each split as many others."""
         popularity = Counter(name for sample in dataset.samples for name in sample.categories)
-        company = Counter(
-            (one, other)
-            for sample in dataset.samples
-            for one in sample.categories
-            for other in sample.categories
-        )
+        company = dataset.company()
         questions = []
         for sample in samples:
             rng = random.Random(sample.picture.id)

@@ -31,6 +31,7 @@ class Results(BaseModel):
     server: Identity
     protocol: Protocol
     settings: dict[str, Any]
+    sadt: dict[str, Any] = {}  # The repair of each setting that has one, or else each check.
     images: int
     questions: int
     scores: dict[str, dict[str, Score]]

@@ -3,12 +3,12 @@
 import base64
 import hashlib
 import mimetypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 from tqdm import tqdm
@@ -16,8 +16,9 @@ from tqdm import tqdm
 from vllm_pti.errors import PTIError
 from vllm_pti.evaluation.benchmark import Answer, Question
 from vllm_pti.evaluation.endpoint import Endpoint, Identity
-from vllm_pti.evaluation.journal import Journal, digest
+from vllm_pti.evaluation.journal import Journal, Reply, digest
 from vllm_pti.files import read_json, write_atomically
+from vllm_pti.sadt.report import Report
 
 FORMAT_VERSION = 1
 PLAIN = "plain"
@@ -52,6 +53,14 @@ class Protocol:
         return cls(decoding, max_tokens, extra_body={"temperature": temperature})
 
 
+class Job(NamedTuple):
+    setting: str
+    question: Question
+    system: str | None
+    fields: dict[str, Any]  # Of the request, beside its messages.
+    pti: Any
+
+
 class Runner:
     """Without an endpoint, it only reads what the folder has."""
 
@@ -71,55 +80,79 @@ class Runner:
         self.server, self.journal = manifest.server, Journal(folder / "answers.jsonl")
         self.image_digest = cache(lambda image: hashlib.sha256(image.read_bytes()).hexdigest())
 
-    def ask(self, asked: Sequence[tuple[Question, Protocol]], settings: dict[str, Any]) -> Answers:
-        """`settings` are values of the `pti` field, by name."""
-        if self.server.vectors is None and any(pti is not False for pti in settings.values()):
-            raise PTIError("This server is not vllm-pti, so it would ignore --pti and --grid.")
-
-        def send(key: str, question: Question, protocol: Protocol, setting: str) -> None:
-            if not self.endpoint:
-                raise PTIError(f"{self.journal.path} has no {setting} answer for {question.image}.")
-            kind = mimetypes.guess_type(question.image)[0] or "image/jpeg"
-            url = f"data:{kind};base64,{base64.b64encode(question.image.read_bytes()).decode()}"
-            try:
-                reply = self.endpoint.chat(self.body(question, settings[setting], protocol, url))
-            except PTIError as error:
-                raise PTIError(f"{question.image}, {setting}: {error}") from None
-            if settings[setting] is not False and not reply.pti:
-                raise PTIError(
-                    f"The server ignored `pti` in setting {setting}. Is it behind a proxy?"
-                )
-            self.journal.add(key, setting, question, reply)
-
+    def ask(
+        self,
+        asked: Sequence[tuple[Question, Protocol]],
+        settings: dict[str, Any],
+        repairs: Mapping[str, Any] | None = None,
+    ) -> Answers:
+        """`settings` are values of `pti`, by name. `repairs` give some of them one of `sadt`."""
+        sadt = {setting: {"sadt": value} for setting, value in (repairs or {}).items()}
         jobs = [
-            (digest(self.body(q, pti, protocol, self.image_digest(q.image))), q, protocol, setting)
+            Job(setting, q, protocol.system, self.fields(q, protocol) | sadt.get(setting, {}), pti)
             for setting, pti in settings.items()
             for q, protocol in asked
         ]
-        due = {job[0]: job for job in jobs if job[0] not in self.journal.replies}
-        # An image's requests go together, to share its place in the server's cache.
-        self.run(send, sorted(due.values(), key=lambda job: job[1].image), "Answers")
         answers: Answers = {setting: [] for setting in settings}
-        for key, *_, setting in jobs:
-            reply = self.journal.replies[key]
-            answers[setting].append(Answer(reply.text, reply.finish_reason == "length"))
+        for job, reply in zip(jobs, self.send(jobs, Endpoint.chat, "Answers"), strict=True):
+            reports = {"repair": reply.sadt} if reply.sadt else {}
+            answers[job.setting].append(
+                Answer(reply.text, reply.finish_reason == "length", reports=reports)
+            )
         return answers
 
-    def body(self, question: Question, pti: Any, protocol: Protocol, url: str) -> dict[str, Any]:
-        text = {"type": "text", "text": question.text}
-        content = [{"type": "image_url", "image_url": {"url": url}}, text]
-        system = [{"role": "system", "content": protocol.system}] if protocol.system else []
-        request = {
-            "model": self.server.model,
-            "messages": [*system, {"role": "user", "content": content}],
-            "max_tokens": protocol.max_tokens,
-            **DECODINGS[protocol.decoding],
+    def check(self, jobs: Sequence[Job]) -> list[Report]:
+        """Each job's fields are a text, and options for its check."""
+        return [reply.sadt for reply in self.send(jobs, Endpoint.detect, "Checks") if reply.sadt]
+
+    def send(
+        self, jobs: Sequence[Job], route: Callable[[Endpoint, Any], Reply], title: str
+    ) -> list[Reply]:
+        if self.server.vectors is None and any(
+            job.pti is not False or job.fields.keys() & {"sadt", "text"} for job in jobs
+        ):
+            raise PTIError("This server is not vllm-pti, so it can neither steer nor check.")
+
+        def send(key: str, job: Job) -> None:
+            setting, image = job.setting, job.question.image
+            if not self.endpoint:
+                raise PTIError(f"{self.journal.path} has no {setting} answer for {image}.")
+            kind = mimetypes.guess_type(image)[0] or "image/jpeg"
+            url = f"data:{kind};base64,{base64.b64encode(image.read_bytes()).decode()}"
+            try:
+                reply = route(self.endpoint, self.body(job, url))
+            except PTIError as error:
+                raise PTIError(f"{image}, {setting}: {error}") from None
+            for name, asked in (("pti", job.pti is not False), ("sadt", job.fields.get("sadt"))):
+                if asked and not getattr(reply, name):
+                    raise PTIError(
+                        f"The server ignored `{name}` in setting {setting}. Is it behind a proxy?"
+                    )
+            self.journal.add(key, setting, job.question, reply)
+
+        keys = [digest(self.body(job, self.image_digest(job.question.image))) for job in jobs]
+        due = {
+            key: job for key, job in zip(keys, jobs, strict=True) if key not in self.journal.replies
         }
+        # An image's requests go together, to share its place in the server's cache.
+        self.run(send, sorted(due.items(), key=lambda pair: pair[1].question.image), title)
+        return [self.journal.replies[key] for key in keys]
+
+    def fields(self, question: Question, protocol: Protocol) -> dict[str, Any]:
+        fields = {"max_tokens": protocol.max_tokens, **DECODINGS[protocol.decoding]}
         # Each question has its own draws, the same in every setting.
-        if request["temperature"]:
+        if fields["temperature"]:
             source = [protocol.seed, self.image_digest(question.image), question.text]
-            request["seed"] = int(digest(source)[:7], 16)
-        return request | protocol.extra_body | ({} if self.server.vectors is None else {"pti": pti})
+            fields["seed"] = int(digest(source)[:7], 16)
+        return fields | protocol.extra_body
+
+    def body(self, job: Job, url: str) -> dict[str, Any]:
+        text = {"type": "text", "text": job.question.text}
+        content = [{"type": "image_url", "image_url": {"url": url}}, text]
+        system = [{"role": "system", "content": job.system}] if job.system else []
+        messages = [*system, {"role": "user", "content": content}]
+        pti = {} if self.server.vectors is None else {"pti": job.pti}
+        return {"model": self.server.model, "messages": messages, **job.fields, **pti}
 
     def run(self, send: Callable[..., None], jobs: Sequence[tuple], title: str) -> None:
         pool = ThreadPoolExecutor(self.concurrency)

@@ -58,7 +58,8 @@ def score(benchmark: Benchmark, answers: dict[str, list[Answer]]) -> dict[str, d
         totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(weights)))
         for name in set().union(*counts):
             totals[name] = weights @ np.array([count[name] for count in counts], float)
-        return benchmark.metrics(totals) | cost_metrics(totals)
+        others = benchmark.resample(answers[setting], weights)
+        return benchmark.metrics(totals) | others | cost_metrics(totals)
 
     metrics = {setting: resample(setting) for setting in answers}
     first = next(iter(metrics.values()))

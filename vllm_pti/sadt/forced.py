@@ -17,7 +17,7 @@ class Forced(NamedTuple):
     @classmethod
     def written(cls, text: str, prompt: list[int], tokenizer: Any) -> "Forced":
         """Any text, tokenised as the model would have written it after `prompt`."""
-        lead = ": " if tokenizer.decode(prompt[-1:]).endswith(":") and text[0] != " " else ""
+        lead = ": " if tokenizer.decode(prompt[-1:]).endswith(":") and text[:1] != " " else ""
         encoded = tokenizer(
             lead + text.encode(errors="replace").decode(),  # A lone surrogate becomes one "?".
             add_special_tokens=False,

@@ -8,35 +8,64 @@ from vllm_pti.errors import PTIError, parse
 
 MAX_OBJECTS = 128  # Distinct ones, in one text.
 MAX_LISTED = 2000
+MAX_ROUNDS = 8
 
 Share = Annotated[float, Field(strict=True, ge=0, le=1)]
 Name = Annotated[str, Field(strict=True, max_length=80, pattern=r"[^\W_]")]
+Layer = Annotated[int, Field(strict=True, ge=0)]
 
 
 class Check(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     mode: Literal["detect"] = "detect"
-    method: Literal["ask", "llcc"] = "ask"
+    method: Literal["calibrated", "ask", "llcc"] = "calibrated"
     objects: Annotated[list[Name], Field(min_length=1, max_length=MAX_LISTED)] | None = None
     threshold: Share = 0.5
     top_k: Annotated[int, Field(strict=True, ge=1, le=32)] = 3
     signals: StrictBool = False
+    lens_layers: list[Layer] | None = None
+    states: StrictBool = False
     # The paper's.
     attention_threshold: Share = 0.15
     similarity: Share = 0.8
 
+    def refuse(self, options: set[str], owner: str) -> None:
+        if given := sorted(options & self.model_fields_set):
+            raise ValueError(f"{owner} has no {given[0]}")
+
     @model_validator(mode="after")
     def refuse_idle_options(self) -> "Check":
         idle = {"threshold"} if self.method == "llcc" else {"attention_threshold", "similarity"}
-        if given := sorted(idle & self.model_fields_set):
-            raise ValueError(f"the method {self.method} has no {given[0]}")
+        self.refuse(idle, f"the method {self.method}")
+        if not self.signals:
+            self.refuse({"lens_layers", "states"}, "a check without signals")
         return self
 
-    @classmethod
-    def from_field(cls, value: Any) -> "Check | None":
-        if value is None or value is False:
-            return None
-        if not isinstance(value, str | dict):
-            raise PTIError('sadt: Input should be "detect", false, null or an object', "sadt")
-        return parse(cls, {"mode": value} if isinstance(value, str) else value, "sadt")
+
+class Repair(Check):
+    mode: Literal["mitigate"] = "mitigate"  # type: ignore[assignment]
+    strategy: Literal["rewrite", "rewind", "paper"] = "rewrite"
+    rounds: Annotated[int, Field(strict=True, ge=0, le=MAX_ROUNDS)] = 2
+    # The paper's.
+    mask: Literal["mean", "black"] = "mean"
+    alpha: Share = 0.0
+
+    @model_validator(mode="after")
+    def refuse_the_papers_options(self) -> "Repair":
+        if self.strategy != "paper":
+            self.refuse({"mask", "alpha"}, f"the strategy {self.strategy}")
+        return self
+
+
+def read_field(value: Any) -> Check | None:
+    if value is None or value is False:
+        return None
+    options = {"mode": value} if isinstance(value, str) else value
+    mode = options.get("mode", "detect") if isinstance(options, dict) else None
+    if mode not in ("detect", "mitigate"):
+        raise PTIError(
+            'sadt: Input should be "detect", "mitigate", an object with such a mode, false or null',
+            "sadt",
+        )
+    return parse(Check if mode == "detect" else Repair, options, "sadt")

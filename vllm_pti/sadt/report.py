@@ -1,8 +1,10 @@
 """What a check says about a text."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
+
+from vllm_pti.detector import Signals
 
 
 class Patch(BaseModel):
@@ -12,26 +14,27 @@ class Patch(BaseModel):
     lens: list[str]
 
 
-class Signals(BaseModel):
-    """Lists run over all layers."""
-
-    logprob: float
-    entropy: float
-    image_attention: list[float]
-    lens_best: list[float]  # The word's highest log-probability, at any patch.
-    lens_attended: list[float]  # The same, at the patches in its evidence.
+class Verdict(BaseModel):
+    score: float | None
+    hallucinated: bool
+    evidence: list[Patch]
+    signals: Signals | None = None
 
 
-class Found(BaseModel):
+class Found(Verdict):
     text: str
     start: int
     end: int
     name: str
-    score: float | None
-    hallucinated: bool
-    evidence: list[Patch]
     path: str | None = None
-    signals: Signals | None = None
+    # In the original of a repaired answer.
+    fate: Literal["kept", "removed"] | None = None
+    cause: Literal["visual_uncertainty", "contextual_prior"] | None = None
+
+
+class Original(BaseModel):
+    text: str
+    objects: list[Found]
 
 
 class Report(BaseModel):
@@ -39,6 +42,8 @@ class Report(BaseModel):
     checked: bool
     objects: list[Found]
     reason: str | None = None  # Why not all of the text was checked.
+    strategy: str | None = None
+    original: Original | None = None  # Where a repair was tried.
 
     @classmethod
     def unchecked(cls, method: str, error: Exception) -> "Report":
@@ -46,5 +51,9 @@ class Report(BaseModel):
             method=method, checked=False, objects=[], reason=str(error).removeprefix("sadt: ")
         )
 
+    @property
+    def doubted(self) -> list[Found]:
+        return [found for found in self.objects if found.hallucinated]
+
     def to_json(self) -> dict[str, Any]:
-        return self.model_dump(exclude_defaults=True)
+        return self.model_dump(mode="json", exclude_defaults=True)

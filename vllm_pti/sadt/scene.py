@@ -1,18 +1,21 @@
 """A chat's prompt and images, and the engine requests that are made about them."""
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps
-from vllm import RequestOutput, SamplingParams
+from vllm import CompletionOutput, RequestOutput, SamplingParams
 from vllm.config import VllmConfig
 from vllm.renderers import ChatParams
 
 from vllm_pti.catalog import Steering
+from vllm_pti.detector import Detector
 from vllm_pti.errors import PTIError
 from vllm_pti.order import Order
+from vllm_pti.sadt.asking import AFTER_NAME
+from vllm_pti.sadt.forced import Forced
 from vllm_pti.sadt.geometry import LAYOUTS, Placeholder
 from vllm_pti.sadt.probe import PROBE_KEY, Probe, Reading
 
@@ -24,12 +27,30 @@ TOP_TOKENS = 20
 class Call(NamedTuple):
     prompt: dict[str, Any]  # As `LLM.generate` takes one.
     params: SamplingParams
-    probe_id: str | None = None
+
+    @property
+    def probe_id(self) -> str | None:
+        return (self.params.extra_args or {}).get(PROBE_KEY, {}).get("id")
 
 
 class Result(NamedTuple):
     output: RequestOutput
-    reading: bytes | None
+    probed: bool = False
+    reading: bytes | None = None
+
+    @property
+    def choice(self) -> CompletionOutput:
+        (choice,) = self.output.outputs
+        if choice.finish_reason == "error" and isinstance(choice.stop_reason, str):
+            raise PTIError(choice.stop_reason, "sadt")
+        if choice.finish_reason not in ("stop", "length", "repetition"):
+            raise RuntimeError(f"sadt: the engine ended a request with {choice.finish_reason}")
+        return choice
+
+    def read(self) -> Reading:
+        if self.choice and self.reading is None:
+            raise RuntimeError("sadt: the engine kept no reading of the answer; see its log")
+        return Reading.load(self.reading or b"")
 
 
 T = TypeVar("T")
@@ -49,6 +70,7 @@ def advance(steps: Steps[T], results: Any) -> list[Call] | T:
 class Served:
     config: VllmConfig
     renderer: Any
+    detector: Detector | None
     chat_template: str | None = None
     content_format: Any = "auto"
 
@@ -94,14 +116,28 @@ class Scene:
         own = ("prompt", "prompt_token_ids", "prompt_token_offsets")
         self.shared = {key: value for key, value in self.prompt.items() if key not in own}
 
+    def written(self, text: str) -> Forced:
+        return Forced.written(text, self.prompt["prompt_token_ids"], self.served.tokenizer)
+
+    def showing(self, images: list[Image.Image]) -> "Scene":
+        """With other images of the same sizes. The old ones' ids would bring those back."""
+        data = self.prompt["multi_modal_data"] | {"image": images}
+        prompt = self.prompt | {"multi_modal_data": data}
+        prompt.pop("multi_modal_uuids", None)
+        return replace(self, prompt=prompt)
+
     def force(self, answer: list[int], probe: Probe) -> Call:
-        params = SamplingParams(max_tokens=1, extra_args={PROBE_KEY: probe.model_dump()})
+        extra_args = {PROBE_KEY: probe.model_dump()}
+        return self.resume(answer, SamplingParams(max_tokens=1, extra_args=extra_args))
+
+    def resume(self, answer: list[int], params: SamplingParams) -> Call:
+        """Goes on from the start of an answer, steered as the whole of it would be."""
         if self.steering and self.steering.steers:
             params = Order(**dict(self.steering), answer_length=len(answer)).attach(params)
         tokens = [*self.prompt["prompt_token_ids"], *answer]
-        return Call(self.shared | {"prompt_token_ids": tokens}, params, probe.id)
+        return Call(self.shared | {"prompt_token_ids": tokens}, params)
 
-    def ask(self, question: str) -> Call:
+    def ask(self, question: str, with_state: bool) -> Call:
         """About the images alone, and unsteered."""
         content = [{"type": "image_pil", "image_pil": image} for image in self.images]
         content.append({"type": "text", "text": question})
@@ -109,7 +145,12 @@ class Scene:
         prompt = self.shared | rendered
         if uuids := self.prompt.get("multi_modal_uuids"):
             prompt["multi_modal_uuids"] = {"image": uuids["image"]}
-        return Call(prompt, SamplingParams(max_tokens=1, temperature=0, logprobs=TOP_TOKENS))
+        params = SamplingParams(max_tokens=1, temperature=0, logprobs=TOP_TOKENS)
+        if with_state:
+            rest = rendered["prompt"][rendered["prompt"].rindex(AFTER_NAME) :]
+            probe = Probe(states=[len(self.served.tokenizer.encode(rest, **TOKENIZATION))])
+            params.extra_args = {PROBE_KEY: probe.model_dump()}
+        return Call(prompt, params)
 
     def patches(self, reading: Reading, tokens: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """Each patch's image and box. `tokens` are the prompt as the engine had it."""

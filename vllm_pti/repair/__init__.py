@@ -1,0 +1,1 @@
+"""Repairs an answer whose objects a check has doubted."""

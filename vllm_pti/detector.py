@@ -4,9 +4,10 @@ from math import log, log1p
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, field_serializer
 
 from vllm_pti.errors import PTIError
+from vllm_pti.words import normal
 
 
 class Signals(BaseModel):
@@ -43,7 +44,16 @@ class Layers(BaseModel):
 class Detector(Layers):
     weights: list[FiniteFloat]
     bias: FiniteFloat
+    words: frozenset[str] = frozenset()  # For the classes that it was fitted on.
     measured: dict[str, Any] = {}
+
+    @field_serializer("words")
+    def in_order(self, words: frozenset[str]) -> list[str]:
+        return sorted(words)
+
+    def knows(self, name: str) -> bool:
+        words = normal(name).split()
+        return not self.words.isdisjoint([" ".join(words), words[-1]])
 
     def chance(self, signals: Signals) -> float:
         """That the object is not in the image."""

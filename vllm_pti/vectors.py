@@ -50,6 +50,7 @@ class Vectors:
         described: dict[str, Any] = self.metadata.model_dump() | {"shape": shape, "digest": digest}
         if detector := described["detector"]:
             numbers = np.array([*detector.pop("weights"), detector.pop("bias")])
+            detector["words"] = len(detector["words"])
             detector["digest"] = hashlib.sha256(numbers.tobytes()).hexdigest()
         return described
 

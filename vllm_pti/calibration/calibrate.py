@@ -168,7 +168,9 @@ class Calibration:
         with self.server("detector", [kind]) as runner:
             runner.concurrency = CHECKS
             examples = read_examples(runner, texts, self.words, vectors.shape[0])
-        return regress(examples)
+        if detector := regress(examples):
+            detector.words = frozenset(word for word, name in self.words.categories.items() if name)
+        return detector
 
     def server(self, stage: str, kinds: Sequence[str]) -> AbstractContextManager[Runner]:
         files = {kind: self.file(kind) for kind in kinds}

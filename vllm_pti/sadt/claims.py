@@ -56,7 +56,7 @@ def named(passage: Passage, words: list[Word], physical: set[str]) -> Iterator[C
     for run in noun_runs(words):
         while run and run[-1].singular not in physical:
             run.pop()
-        if run and not run[-1].denied:
+        if run and not run[-1].denied and (run[1:] or run[0].text not in NOUNS["uncounted"]):
             *modifier, head = run[-2:]
             name = " ".join([*(word.text for word in modifier), head.singular])
             yield claim(name, passage, run[-2:][0].start, head.end)

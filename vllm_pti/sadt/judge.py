@@ -10,10 +10,22 @@ from vllm_pti.sadt import llcc
 from vllm_pti.sadt.asking import log_odds_of_no, question
 from vllm_pti.sadt.claims import Claim
 from vllm_pti.sadt.forced import Forced
-from vllm_pti.sadt.options import Check
+from vllm_pti.sadt.options import Check, Repair
 from vllm_pti.sadt.probe import Probe, Reading
 from vllm_pti.sadt.report import Patch, Verdict
 from vllm_pti.sadt.scene import Result, Scene, Served, Steps
+
+
+THRESHOLD = 0.5
+# A repair may cost a true object to remove a false one, but only where its score is a true chance.
+REPAIR_THRESHOLD = 0.2
+
+
+def threshold(name: str, served: Served, check: Check) -> float:
+    if check.threshold is not None:
+        return check.threshold
+    known = check.method == "calibrated" and served.detector and served.detector.knows(name)
+    return REPAIR_THRESHOLD if known and isinstance(check, Repair) else THRESHOLD
 
 
 def evidence_layers(served: Served, check: Check) -> Layers:
@@ -83,7 +95,7 @@ def judge(scene: Scene, forced: Forced, claims: list[Claim], check: Check) -> St
         verdicts.append(
             Verdict(
                 score=score,
-                hallucinated=score is not None and score > check.threshold,
+                hallucinated=score is not None and score > threshold(claim.name, served, check),
                 evidence=evidence,
                 signals=signals if check.signals else None,
             )

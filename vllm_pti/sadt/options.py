@@ -21,7 +21,7 @@ class Check(BaseModel):
     mode: Literal["detect"] = "detect"
     method: Literal["calibrated", "ask", "llcc"] = "calibrated"
     objects: Annotated[list[Name], Field(min_length=1, max_length=MAX_LISTED)] | None = None
-    threshold: Share = 0.5
+    threshold: Share | None = None
     top_k: Annotated[int, Field(strict=True, ge=1, le=32)] = 3
     signals: StrictBool = False
     lens_layers: list[Layer] | None = None
@@ -52,9 +52,9 @@ class Repair(Check):
     alpha: Share = 0.0
 
     @model_validator(mode="after")
-    def refuse_the_papers_options(self) -> "Repair":
-        if self.strategy != "paper":
-            self.refuse({"mask", "alpha"}, f"the strategy {self.strategy}")
+    def refuse_other_strategies_options(self) -> "Repair":
+        idle = {"rounds"} if self.strategy == "paper" else {"mask", "alpha"}
+        self.refuse(idle, f"the strategy {self.strategy}")
         return self
 
 

@@ -10,12 +10,9 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
 from vllm_pti.errors import PTIError, parse
-from vllm_pti.sadt.options import Check
+from vllm_pti.sadt.options import CHAT_FIELDS, Check
 
 from .ticket import bad_request, current_ticket
-
-CHAT_FIELDS = {"model", "mm_processor_kwargs", "chat_template_kwargs"}
-CHAT_FIELDS |= {"media_io_kwargs", "cache_salt", "priority", "pti"}
 
 
 class Detection(Check):

@@ -24,6 +24,7 @@ def spans(text, objects=None):
         ("A woman drinks wine, and the dog’s collar is red.", ["woman", "wine", "dog", "collar"]),  # noqa: RUF001
         ("1. **Chairs**: wooden\n- Sink\n- T-shirt", ["Chairs", "Sink", "T-shirt"]),
         ("🙂 A man with a piano.", ["man", "piano"]),
+        ("Soft light falls from two lights and a street light.", ["lights", "street light"]),
         ("No dog.", []),
         ("There are no people, cars or animals in the picture.", []),
         ("There is no dog on the sofa, but a cat.", ["sofa", "cat"]),

@@ -18,6 +18,9 @@ from vllm_pti.evaluation.endpoint import Endpoint
 from vllm_pti.evaluation.ranking import auroc, calibration_error
 from vllm_pti.evaluation.runner import Runner
 from vllm_pti.evaluation.swaps import swaps
+from vllm_pti.sadt.judge import threshold
+from vllm_pti.sadt.options import Check, Repair
+from vllm_pti.sadt.scene import Served
 from vllm_pti.vectors import Vectors
 from vllm_pti.words import ObjectWords
 
@@ -98,6 +101,14 @@ def test_examples_are_read_from_a_server(default_server, coco):
     assert all((e.signals.asked > 0) == e.false for e in found)
     assert all(np.shape(e.signals.states) == (2, 576) for e in found)
     assert list(found[0].signals.lens_best) == list(range(23, 31))
+
+
+def test_a_repair_acts_on_a_weak_doubt_only_for_a_calibrated_class():
+    served = Served(None, None, Vectors.load(shipped(MODEL)["default"]).metadata.detector)
+    names = ["coffee table", "Hot_Dog", "table lamp", "sky"]
+    assert [threshold(name, served, Repair()) for name in names] == [0.2, 0.2, 0.5, 0.5]
+    others = [Check(), Repair(method="ask"), Repair(threshold=0)]
+    assert [threshold("dog", served, check) for check in others] == [0.5, 0.5, 0]
 
 
 def test_only_a_detector_for_this_model_is_used(tmp_path):

@@ -44,5 +44,12 @@ def test_the_detection_request(default_server, tmp_path):
     }
 
 
+def test_the_repair_request(default_server, tmp_path):
+    code = example("docs/repair.md", "sh", default_server)
+    code = code.replace("curl", f"curl -H 'Authorization: Bearer {API_KEY}'")
+    (choice,) = json.loads(output(["sh", "-c", code], tmp_path))["choices"]
+    assert choice["message"]["content"] and choice["sadt"]["checked"]
+
+
 def test_the_documented_flags_are_those_that_are_tested():
     assert set(HOOK_FLAGS) <= set((ROOT / "docs/serving.md").read_text().split())

@@ -124,6 +124,12 @@ def test_detection_in_swapped_captions(run, coco):
     assert scores["fit: AUROC"] == scores["asking: AUROC"] == 100
     assert {"llcc: F1", "SVAR: recall", "InterConf: precision"} <= scores.keys()
     assert "cup (" in (coco / "run/report.html").read_text()
+    # A check is made on the image as the answer saw it. This server refuses the field.
+    tiles = ["--extra-body", '{"mm_processor_kwargs": {"do_image_splitting": true}}']
+    refusal = run(
+        "detect", "--coco", coco / "instances.json", "--swapped", *checks, *tiles, ok=False
+    )
+    assert "mm_processor_kwargs" in refusal
 
 
 def test_a_repair_is_scored_beside_the_answer_that_it_repairs(run, coco):

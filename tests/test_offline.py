@@ -141,6 +141,8 @@ PROBE |= {"attention_layers": [0], "lens_layers": [30]}
         {"attention_layers": [30]},
         {"lens_layers": [31]},
         {"lens_layers": [0] * 300_000},
+        {"states": [500]},
+        {"whole_logits_at": 64},
         {"id": None},
     ],
     ids=lambda value: str(value)[:30],

@@ -148,7 +148,7 @@ def run(benchmark: "Benchmark", judge: dict[str, Any] | None = None, **options: 
     else:
         answers = runner.ask([(q, protocol) for q in benchmark.questions], settings, sadt)
     if isinstance(benchmark, Detection):
-        answers = benchmark.add_reports(runner, answers, settings, protocol.system)
+        answers = benchmark.add_reports(runner, answers, settings, protocol)
         sadt = dict(benchmark.checks)
     if judge and isinstance(benchmark, MMHal):
         endpoint = Endpoint(**judge) if online else None

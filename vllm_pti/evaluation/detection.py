@@ -11,8 +11,9 @@ from vllm_pti.detector import Signals
 from vllm_pti.evaluation.benchmark import Answer, Metric, Question, Totals, percent
 from vllm_pti.evaluation.chair import Chair
 from vllm_pti.evaluation.ranking import auroc, calibration_error
-from vllm_pti.evaluation.runner import Answers, Job, Runner
+from vllm_pti.evaluation.runner import Answers, Job, Protocol, Runner
 from vllm_pti.evaluation.swaps import PROMPT, swaps
+from vllm_pti.sadt.options import CHAT_FIELDS
 from vllm_pti.sadt.report import Found, Report
 from vllm_pti.words import ObjectWords
 
@@ -34,16 +35,19 @@ class Detection(Chair):
     checks: Mapping[str, dict[str, Any]] = CHECKS  # The baselines come from the first's signals.
 
     def add_reports(
-        self, runner: Runner, answers: Answers, settings: Mapping[str, Any], system: str | None
+        self, runner: Runner, answers: Answers, settings: Mapping[str, Any], protocol: Protocol
     ) -> Answers:
         first = next(iter(self.checks))
         checks = {**self.checks, first: {"signals": True, "lens_layers": [], **self.checks[first]}}
+        shared = {k: v for k, v in protocol.extra_body.items() if k in CHAT_FIELDS}
         jobs = {
-            (setting, index, name): Job(setting, question, system, fields, settings[setting])
+            (setting, index, name): Job(
+                setting, question, protocol.system, fields, settings[setting]
+            )
             for setting, row in answers.items()
             for index, (question, answer) in enumerate(zip(self.questions, row, strict=True))
             for name, options in checks.items()
-            if self.words.find(answer.text) and (fields := options | {"text": answer.text})
+            if self.words.find(answer.text) and (fields := shared | options | {"text": answer.text})
         }
         reports = dict(zip(jobs, runner.check([*jobs.values()]), strict=True))
         return {

@@ -84,7 +84,13 @@ class Writer:
 
     def ban(self, objects: Iterable[Found]) -> None:
         """By the first token. `bad_words` bans the last, and gets the word misspelt instead."""
-        self.banned |= dict.fromkeys(self.first_tokens(objects), BAN)
+        tokenizer, tokens = self.scene.served.tokenizer, self.first_tokens(objects)
+        if self.constrained:  # With few choices left, the model spells the word in smaller pieces.
+            words = map(tokenizer.decode, tokens)
+            starts = {word[:end] for word in words for end in range(1, len(word))} - {" "}
+            pieces = (tokenizer.encode(start, add_special_tokens=False) for start in starts)
+            tokens += [ids[0] for ids in pieces if len(ids) == 1]
+        self.banned |= dict.fromkeys(tokens, BAN)
 
     def resume(self, tokens: list[int], scene: Scene | None = None, **changes: Any) -> Call:
         params = deepcopy(self.params)

@@ -9,6 +9,9 @@ from vllm_pti.errors import PTIError, parse
 MAX_OBJECTS = 128  # Distinct ones, in one text.
 MAX_LISTED = 2000
 MAX_ROUNDS = 8
+# Those of a chat that the detect route takes too.
+CHAT_FIELDS = {"model", "mm_processor_kwargs", "chat_template_kwargs"}
+CHAT_FIELDS |= {"media_io_kwargs", "cache_salt", "priority", "pti"}
 
 Share = Annotated[float, Field(strict=True, ge=0, le=1)]
 Name = Annotated[str, Field(strict=True, max_length=80, pattern=r"[^\W_]")]

@@ -125,6 +125,11 @@ def test_readings_equal_the_oracles_on_a_cold_cache_and_a_warm_one(server, alone
     assert server.count("readings") == 0
 
 
+def test_without_a_detector_the_default_method_is_refused_with_its_cure(server):
+    response = server.http.post("/v1/chat/completions", json={"messages": CHAT, "sadt": "mitigate"})
+    assert response.status_code == 400 and "vllm-pti calibrate" in response.text
+
+
 def test_aborts_free_every_block(server, alone):
     streams = [server.chat(CHAT, pti=pti, max_tokens=60, stream=True) for pti in MIX[:4]]
     finished = server.metric("generation_tokens_total")

@@ -140,6 +140,8 @@ def test_a_repair_is_scored_beside_the_answer_that_it_repairs(run, coco):
     (reply,) = [reply for reply in stored(coco) if reply["setting"] == "steered + all"]
     assert reply["sadt"]["original"]["objects"][0]["fate"] == "removed"
     assert "Before the repair" in (coco / "run/report.html").read_text()
+    run(*chair, "--pti", "false", "--mitigate", "{}")
+    assert list(results(coco)["scores"]) == ["plain", "plain + mitigate"]
     assert "--mitigate.round: unknown key" in run(*chair, "--mitigate", '{"round": 1}', ok=False)
 
 

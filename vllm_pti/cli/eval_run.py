@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from vllm_pti.cli.options import (
-    json_object,
-    stack,
-)
+from vllm_pti.cli.options import json_object, stack
 from vllm_pti.errors import PTIError, parse
 
 if TYPE_CHECKING:
@@ -63,7 +60,7 @@ run_options = stack(
         type=named_setting,
         multiple=True,
         metavar="[NAME=]JSON",
-        help="Options for a repair, or {}, to run on top of each --pti. Repeat it for more.",
+        help="Options for a repair, or {}, to run on each steered setting. Repeat it for more.",
     ),
     click.option("--decoding", type=click.Choice(["greedy", "nucleus", "beam"]), default="greedy"),
     click.option(
@@ -84,7 +81,7 @@ def read_settings(options: dict[str, Any]) -> dict[str, Any]:
     from vllm_pti.evaluation.runner import PLAIN
     from vllm_pti.options import Options
 
-    named = [(PLAIN, False), *options["pti"]]
+    named = [(PLAIN, False), *(pair for pair in options["pti"] if pair[1] is not False)]
     for point in itertools.product(*options["grid"]) if options["grid"] else ():
         named.append((" ".join(f"{key}={value}" for key, value in point), dict(point)))
         if len(named) > MAX_SETTINGS:
@@ -106,7 +103,10 @@ def by_name(named: Sequence[tuple[str, Any]]) -> dict[str, Any]:
 def with_repairs(
     settings: dict[str, Any], named: Sequence[tuple[str, Any]]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings, and more for each repair on each steered one; then those ones' `sadt`."""
+    """The settings, and more for each repair on each steered one; then those ones' `sadt`.
+
+    With no steered setting, the plain one is repaired.
+    """
     from vllm_pti.sadt.options import Repair
 
     rows, repairs = list(settings.items()), {}
@@ -138,7 +138,7 @@ def run(benchmark: "Benchmark", judge: dict[str, Any] | None = None, **options: 
     online, output = not options["rescore"], options["output"]
     endpoint = Endpoint(options["url"], options["api_key"], options["model"]) if online else None
     runner = Runner(output, endpoint, options["concurrency"])
-    if len(settings) == 1 and runner.server.vectors:
+    if len(settings) == 1 and not options["pti"] and runner.server.vectors:
         settings["steered"] = True
     options["max_tokens"] = options["max_tokens"] or benchmark.max_tokens
     protocol = Protocol(**{name: options[name] for name in Protocol.__annotations__})

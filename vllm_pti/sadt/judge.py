@@ -15,7 +15,6 @@ from vllm_pti.sadt.probe import Probe, Reading
 from vllm_pti.sadt.report import Patch, Verdict
 from vllm_pti.sadt.scene import Result, Scene, Served, Steps
 
-
 THRESHOLD = 0.5
 # A repair may cost a true object to remove a false one, but only where its score is a true chance.
 REPAIR_THRESHOLD = 0.2

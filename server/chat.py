@@ -163,12 +163,14 @@ async def with_reports(
     async with aclosing(events):
         async for event in events:
             chunk = json.loads(event.removeprefix("data: ")) if event.startswith("data: {") else {}
+            changed = False
             for choice in chunk.get("choices", ()):
                 index, delta = choice["index"], choice["delta"]
                 texts[index] += delta.get("content") or ""
                 if choice.get("finish_reason"):
                     report = await inquiry.of_answer(index, texts[index], tokens[index])
                     delta["sadt"] = report.to_json()
+                    changed = True
             if chunk.get("usage"):
-                chunk["usage"] = inquiry.usage(chunk["usage"])
-            yield f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" if chunk else event
+                chunk["usage"], changed = inquiry.usage(chunk["usage"]), True
+            yield f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" if changed else event

@@ -134,6 +134,22 @@ def test_veed_chooses_from_the_lens_and_the_model(chat, oracle, alpha):
     )
 
 
+@pytest.mark.parametrize("field", ["logit_bias", "bad_words", "allowed_token_ids"])
+def test_veed_keeps_to_the_tokens_that_the_request_allows(chat, oracle, field):
+    sadt = against("cat", strategy="paper", alpha=0.0, method="ask", top_k=1)
+    (free,) = chat(pti=False, max_tokens=14, sadt=sadt).choices
+    plain = oracle.processor.tokenizer.encode(free.sadt["original"]["text"])
+    chosen = next(new for new, old in zip(free.token_ids, plain, strict=False) if new != old)
+    limit = {
+        "logit_bias": {chosen: -100},
+        "bad_words": [oracle.processor.decode([chosen]).strip()],
+        "allowed_token_ids": plain,
+    }
+    (choice,) = chat(pti=False, max_tokens=14, sadt=sadt, **{field: limit[field]}).choices
+    assert choice.sadt["original"]["objects"][0]["cause"] == "contextual_prior"
+    assert chosen not in choice.token_ids
+
+
 def test_a_mask_covers_its_box_on_the_upright_image_and_nothing_else():
     upright = Image.fromarray(np.arange(4 * 8 * 3, dtype=np.uint8).reshape(4, 8, 3) * 2)
     turned = upright.rotate(90, expand=True)

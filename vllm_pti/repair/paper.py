@@ -77,6 +77,7 @@ def veed(writer: Writer, scene: Scene, tokens: list[int]) -> Steps[int]:
     )
     (result,) = yield [scene.force(before, probe)]
     logits = np.array([1 - options.alpha, options.alpha]) @ result.read().whole_logits
+    logits += writer.biases(before, len(logits))
     # An image's placeholder, among others, must not get into a prompt.
     logits[list(served.tokenizer.added_tokens_decoder)] = -np.inf
     return int(logits[: len(served.tokenizer)].argmax())

@@ -16,15 +16,15 @@ SLACK = 16  # Tokens past a gap's length, in which to finish a sentence.
 def rewrite(writer: Writer, first: Checked) -> Steps[Checked]:
     last = first
     for _ in range(writer.options.rounds):
+        last = yield from fill_gaps(writer, last)
         if not last.doubts:
             return last
-        last = yield from fill_gaps(writer, last)
 
     sentences, open_gaps = cut(last)
     text = splice(sentences, dict.fromkeys(open_gaps, ""))
     if text.strip():
         shortened = yield from writer.check(writer.bounded(last.draft._replace(text=text)))
-        if shortened.report.objects or not last.doubts:
+        if shortened.report.objects:
             return shortened
     # To say nothing is no repair.
     return min(first, last, key=lambda checked: checked.doubts)

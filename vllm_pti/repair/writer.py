@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 from vllm import CompletionOutput, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
@@ -92,10 +94,26 @@ class Writer:
             tokens += [ids[0] for ids in pieces if len(ids) == 1]
         self.banned |= dict.fromkeys(tokens, BAN)
 
+    def biases(self, before: list[int], vocabulary: int) -> np.ndarray:
+        """What the request adds to each token's logit after `before`."""
+        params, biases = deepcopy(self.params), np.zeros(vocabulary)
+        if params.allowed_token_ids:
+            biases[:] = -np.inf
+            biases[params.allowed_token_ids] = 0
+        for token, bias in (params.logit_bias or {}).items():
+            biases[token] += bias
+        params.update_from_tokenizer(self.scene.served.tokenizer)
+        for *lead, last in params.bad_words_token_ids or ():
+            if before[len(before) - len(lead) :] == lead:
+                biases[last] = -np.inf
+        return biases
+
     def resume(self, tokens: list[int], scene: Scene | None = None, **changes: Any) -> Call:
         params = deepcopy(self.params)
-        biases = (params.logit_bias or {}) | self.banned
-        params.logit_bias = dict(list(biases.items())[:MAX_BIASES]) or None
+        # A ban that finds no room costs a round: the check that follows still flags its object.
+        own = params.logit_bias or {}
+        bans = islice(self.banned.items(), max(0, MAX_BIASES - len(own)))
+        params.logit_bias = own | dict(bans) or None
         (params.extra_args or {}).pop(KEY, None)  # The scene says how it is steered.
         params.n, params.output_kind = 1, RequestOutputKind.FINAL_ONLY
         params.logprobs = params.prompt_logprobs = None

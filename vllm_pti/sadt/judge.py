@@ -37,8 +37,9 @@ def evidence_layers(served: Served, check: Check) -> Layers:
     return Layers(attention_layers=band, lens_layers=band if check.method == "llcc" else last)
 
 
-def probe_for(served: Served, forced: Forced, claims: list[Claim], check: Check) -> Probe:
-    layers, depth = evidence_layers(served, check), served.layers
+def probe_for(
+    layers: Layers, depth: int, forced: Forced, claims: list[Claim], check: Check
+) -> Probe:
     attention, lens = layers.attention_layers, layers.lens_layers
     if check.signals:
         attention = list(range(depth))
@@ -57,7 +58,7 @@ def probe_for(served: Served, forced: Forced, claims: list[Claim], check: Check)
 
 def judge(scene: Scene, forced: Forced, claims: list[Claim], check: Check) -> Steps[list[Verdict]]:
     served, layers = scene.served, evidence_layers(scene.served, check)
-    probe = probe_for(served, forced, claims, check)
+    probe = probe_for(layers, served.layers, forced, claims, check)
     (result,) = yield [scene.force(forced.tokens[: probe.answer_length], probe)]
     reading = result.read()
     images, boxes = scene.patches(reading, result.output.prompt_token_ids or [])

@@ -60,7 +60,7 @@ class Study:
         rows = []
         for sample in self.samples:
             inputs = self.local.encode(sample.image(), PROMPT)
-            rows.append(self.local.prefill(inputs)[1][..., :-1, :])
+            rows.append(self.local.prefill(inputs)[..., :-1, :])
         self.rows, self.last_token = torch.stack(rows), inputs["input_ids"][:, -1:]
         self.is_image = self.local.image_rows(inputs)[:-1]
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from contextvars import ContextVar
 from copy import copy, deepcopy
+from dataclasses import replace
 from typing import Any, cast
 
 from fastapi import Request
@@ -23,8 +24,9 @@ from vllm_pti.sadt.detect import prepare
 from vllm_pti.sadt.options import Check, Repair, read_field
 from vllm_pti.sadt.scene import Scene, Served
 
+from .client import SteeringClient
 from .inquiry import Inquiry
-from .ticket import SteeringClient, bad_request, current_ticket
+from .ticket import bad_request, current_ticket
 
 # With these, the text that comes back is not simply an answer to the whole prompt.
 UNCHECKABLE = ("continue_final_message", "echo", "truncate_prompt_tokens")
@@ -35,37 +37,42 @@ UNREPAIRABLE = ("logprobs", "use_beam_search", "tools")
 current: ContextVar[tuple[Inquiry, Any] | None] = ContextVar("sadt_inquiry", default=None)
 
 
-class Tokenising:
-    """A renderer that stops before it processes images, which it has then fetched only once."""
-
-    render_chat_async = BaseRenderer.render_chat_async
-
-    def __init__(self, renderer: Any) -> None:
-        self._renderer = renderer
+class Proxy:
+    def __init__(self, stock: Any) -> None:
+        self.stock = stock
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._renderer, name)
+        return getattr(self.stock, name)
+
+
+class Tokenising(Proxy):
+    """A renderer that stops before it processes images, which it has then fetched only once."""
+
+    async def render_chat_async(self, chats: Any, template: Any, *args: Any, **kwargs: Any) -> Any:
+        render: Any = BaseRenderer.render_chat_async
+        conversations, (prompt,) = await render(self, chats, template, *args, **kwargs)
+        return conversations, [prompt | {"template": template}]
 
     async def process_for_engine_async(self, prompt: Any, *args: Any, **kwargs: Any) -> Any:
         return prompt
 
 
-class RepairingClient(SteeringClient):
+class RepairingClient(Proxy):
     def generate(self, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any) -> Any:
-        outputs = super().generate(prompt, sampling_params, *args, **kwargs)
+        outputs = self.stock.generate(prompt, sampling_params, *args, **kwargs)
         if (opened := current.get()) and isinstance(opened[0].check, Repair):
             return opened[0].repaired(outputs, deepcopy(sampling_params))
         return outputs
 
 
 class CheckedChat(OpenAIServingChat):
-    client: EngineClient
+    client: SteeringClient
     served: Served
     tokenising: OpenAIServingChat
 
     @classmethod
     def adopt(
-        cls, handler: OpenAIServingChat, client: EngineClient, detector: Detector | None
+        cls, handler: OpenAIServingChat, client: SteeringClient, detector: Detector | None
     ) -> None:
         """The server builds its handler with no way to choose the class."""
         tokenising = copy(handler)
@@ -75,8 +82,7 @@ class CheckedChat(OpenAIServingChat):
         self = cast(CheckedChat, handler)
         self.client, self.tokenising = client, tokenising
         self.engine_client = cast(EngineClient, RepairingClient(client))
-        template = self.chat_template, self.chat_template_content_format
-        self.served = Served(client.vllm_config, self.renderer, detector, *template)
+        self.served = Served(client.vllm_config, self.renderer, detector)
 
     async def inquire(
         self, request: ChatCompletionRequest, raw_request: Request | None, check: Check
@@ -92,10 +98,12 @@ class CheckedChat(OpenAIServingChat):
         if isinstance(rendered, ErrorResponse):
             return rendered
         (conversation, (prompt,)), ticket = rendered, current_ticket.get()
-        scene = Scene(self.served, prompt, ticket.steering if ticket else None)
+        served = replace(self.served, template=prompt.pop("template"))
+        scene = Scene(served, prompt, ticket.steering if ticket else None)
         inherited = {
             "lora_request": self._maybe_get_adapters(request, supports_default_mm_loras=True),
             "priority": self._get_priority(request, raw_request),
+            "data_parallel_rank": self._get_data_parallel_rank(raw_request),
         }
         return Inquiry(self.client, scene, check, inherited), conversation
 
@@ -116,8 +124,10 @@ class CheckedChat(OpenAIServingChat):
         if not (opened := current.get()):
             return await super().render_chat_request(request)
         inquiry, conversation = opened
-        prompt: Any = inquiry.scene.prompt
-        return conversation, await self.renderer.render_cmpl_async([prompt])
+        prompts: Any = await self.renderer.render_cmpl_async([cast(Any, inquiry.scene.prompt)])
+        if ticket := current_ticket.get():
+            ticket.note(*prompts)
+        return conversation, prompts
 
     async def chat_completion_full_generator(
         self, request: ChatCompletionRequest, result_generator: Any, *args: Any, **kwargs: Any

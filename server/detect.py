@@ -34,5 +34,5 @@ async def detect_objects(body: Annotated[dict[str, Any], Body()], raw_request: R
     except PTIError as error:
         raise bad_request(error) from None
     if ticket := current_ticket.get():
-        ticket.settle()
+        ticket.has_image.append(True)
     return JSONResponse(report.to_json())

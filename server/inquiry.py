@@ -8,18 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm import CompletionOutput, RequestOutput, SamplingParams
-from vllm.engine.protocol import EngineClient
 from vllm.logger import init_logger
 from vllm.utils import random_uuid
 
 from vllm_pti.repair.mitigate import mitigate
 from vllm_pti.sadt.detect import detect, or_unchecked
 from vllm_pti.sadt.options import Check, Repair
-from vllm_pti.sadt.probe import COLLECT
 from vllm_pti.sadt.report import Report
 from vllm_pti.sadt.scene import TOKENIZATION, Call, Result, Scene, Steps, T, advance
 
-from .ticket import forget_media
+from .client import SteeringClient, forget_media
 
 logger = init_logger("vllm.vllm_pti.server")
 
@@ -28,10 +26,10 @@ logger = init_logger("vllm.vllm_pti.server")
 class Inquiry:
     """In a chat, a check or a repair that fails says so, and the client keeps its answer."""
 
-    client: EngineClient
+    client: SteeringClient
     scene: Scene
     check: Check
-    inherited: dict[str, Any]  # The outer request's adapter and priority.
+    inherited: dict[str, Any]  # The outer request's adapter, priority and engine.
     repairs: dict[int, Report] = field(default_factory=dict)  # By choice.
     work: Counter[str] = field(default_factory=Counter)  # Tokens that are not in the response.
 
@@ -94,15 +92,15 @@ class Inquiry:
         client, renderer = self.client, self.scene.served.renderer
         params = renderer.default_cmpl_tok_params.with_kwargs(**TOKENIZATION)
         (prompt,) = await renderer.render_cmpl_async([call.prompt], params)
-        outputs = client.generate(prompt, call.params, f"sadt-{random_uuid()}", **self.inherited)
+        request_id = f"sadt-{random_uuid()}"
+        outputs = client.generate_as_given(prompt, call.params, request_id, **self.inherited)
         try:
             *_, output = [output async for output in outputs]
         except Exception:
-            forget_media(client, prompt)
+            forget_media(renderer, [prompt])
             raise
         self.work["prompt_tokens"] += len(output.prompt_token_ids or ())
         self.work["completion_tokens"] += len(output.outputs[0].token_ids)
         if not call.probe_id:
             return Result(output)
-        (reading,) = await client.collective_rpc(COLLECT, args=(call.probe_id,))
-        return Result(output, True, reading)
+        return Result.of_probe(output, await client.readings(call.probe_id))

@@ -7,7 +7,6 @@ from fastapi import Depends, FastAPI, Request
 from fastapi.routing import APIRoute
 from starlette.datastructures import State
 from vllm.engine.protocol import EngineClient
-from vllm.entrypoints.generate.base.serving import GenerateBaseServing
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 from vllm.logger import init_logger
 
@@ -17,9 +16,9 @@ from vllm_pti.settings import PLUGIN
 from vllm_pti.strengths import MAX_STRENGTH
 
 from .chat import CheckedChat
+from .client import SteeringClient
 from .detect import detect_objects
 from .route import DETECT_PATH, PTIRoute
-from .ticket import SteeringClient
 
 logger = init_logger("vllm.vllm_pti.server")
 
@@ -76,9 +75,7 @@ class PTIPlugin:
         config = engine_client.vllm_config
         catalog = state.pti_catalog = startup.start(config)
         state.pti_settings = startup.read_settings(config.additional_config)
-        for handler in state._state.values():
-            if isinstance(handler, GenerateBaseServing):
-                handler.engine_client = SteeringClient(engine_client)  # type: ignore[assignment]
+        client = SteeringClient.adopt(engine_client)
         if state.openai_serving_chat:
-            CheckedChat.adopt(state.openai_serving_chat, engine_client, catalog.detector)
+            CheckedChat.adopt(state.openai_serving_chat, client, catalog.detector)
         logger.info("Steering vectors: %s", ", ".join(catalog.files))

@@ -8,18 +8,17 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
-from vllm_pti.errors import PTIError, parse
+from vllm_pti.errors import PTIError
 from vllm_pti.options import Options
 from vllm_pti.order import KEY
 from vllm_pti.sadt.probe import PROBE_KEY
 
 from .ticket import Ticket, bad_request, current_ticket
 
-CHAT_PATHS = ("/v1/chat/completions", "/invocations")
-DETECT_PATH = "/v1/sadt/detect"
+CHAT_PATH, DETECT_PATH = "/v1/chat/completions", "/v1/sadt/detect"
+CHECKED_PATHS = (CHAT_PATH, DETECT_PATH, "/invocations")
+STEERED_PATHS = (*CHECKED_PATHS, f"{CHAT_PATH}/batch", "/v1/responses", "/v1/messages")
 # Ours, and two that vLLM takes for objects although `vllm_xargs` can hold none.
 RESERVED_XARGS = (KEY, PROBE_KEY, "kv_transfer_params", "ec_transfer_params")
 
@@ -55,9 +54,8 @@ async def read_body(request: Request) -> dict[str, Any]:
 
 async def read_ticket(request: Request, path: str) -> Ticket | None:
     body, state = await read_body(request), request.app.state
-    is_chat = path in (*CHAT_PATHS, DETECT_PATH)
-    if not is_chat and body.get("sadt") not in (None, False):
-        raise PTIError(f"sadt: this route cannot check; use {CHAT_PATHS[0]}", "sadt")
+    if path not in CHECKED_PATHS and body.get("sadt") not in (None, False):
+        raise PTIError(f"sadt: this route cannot check; use {CHAT_PATH}", "sadt")
     xargs = body.get("vllm_xargs")
     for key in xargs if isinstance(xargs, dict) else ():
         if key in RESERVED_XARGS or key == "pti" or key.startswith("pti_"):
@@ -67,30 +65,9 @@ async def read_ticket(request: Request, path: str) -> Ticket | None:
     options = Options.from_field(body.get("pti"), state.pti_settings.default)
     if options is None:
         return None
-    if not is_chat and body.get("pti") is not None:
-        raise PTIError("pti: this route cannot be steered; use /v1/chat/completions", "pti")
-    ticket = Ticket(state.pti_catalog.resolve(options), steerable=is_chat)
-    if is_chat and body.get("continue_final_message"):
-        ticket.opening = await render_opening(parse(ChatCompletionRequest, body, "body"), state)
-    return ticket
-
-
-async def render_opening(chat: ChatCompletionRequest, state: Any) -> list[int] | None:
-    """The prompt that would have begun the message that is being continued."""
-    if not chat.continue_final_message or len(chat.messages) < 2:
-        return None
-    if chat.messages[-1].get("role") != "assistant":
-        return None
-    if chat.truncate_prompt_tokens is not None:
-        raise PTIError("pti: a continued message cannot be steered in a truncated prompt", "pti")
-    chat.messages = chat.messages[:-1]
-    chat.continue_final_message, chat.add_generation_prompt = False, True
-    # The engine never sees this prompt, so the cache that it shares must not hear of its images.
-    rendered = await state.online_renderer.render_chat(chat, skip_mm_cache=True)
-    if isinstance(rendered, ErrorResponse):
-        raise PTIError(rendered.error.message, rendered.error.param)
-    _, (prompt,) = rendered
-    return list(prompt["prompt_token_ids"])
+    if path not in STEERED_PATHS and body.get("pti") is not None:
+        raise PTIError(f"pti: this route cannot be steered; use {CHAT_PATH}", "pti")
+    return Ticket(state.pti_catalog.resolve(options), steerable=path in STEERED_PATHS)
 
 
 def with_report(json_object: str, ticket: Ticket) -> str:
@@ -110,7 +87,7 @@ def add_report(response: Response, ticket: Ticket) -> None:
 async def report_on_first_chunk(events: Any, ticket: Ticket) -> AsyncIterator[str]:
     async with aclosing(events):
         async for event in events:
-            if event.startswith("data: {"):
+            if "data: {" in event:
                 yield with_report(event, ticket)
                 break
             yield event

@@ -1,94 +1,69 @@
 """Carries one HTTP request's `pti` field to each call that it makes to the engine."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass
-from itertools import chain, takewhile
+from dataclasses import dataclass, field
+from itertools import takewhile
 from operator import eq
 from typing import Any
 
 from vllm import SamplingParams
-from vllm.engine.protocol import EngineClient
 from vllm.exceptions import VLLMValidationError
 
 from vllm_pti.catalog import Steering
 from vllm_pti.errors import PTIError
-from vllm_pti.order import KEY, Order
-from vllm_pti.sadt.probe import PROBE_KEY
+from vllm_pti.order import Order
 from vllm_pti.strengths import Strengths
 
 
 @dataclass
 class Ticket:
+    """It learns of each prompt as that is rendered, since a response may begin before it runs."""
+
     steering: Steering
     steerable: bool = True  # False on a route that could not say how it was steered.
-    # The tokens up to where the assistant's turn opens. Beam search sends ever longer prompts.
-    opening: list[int] | None = None
-    reason: str | None = "the request did not reach the engine"
+    has_image: list[bool] = field(default_factory=list)  # For each conversation.
+    orders: dict[tuple[int, ...], Order] = field(default_factory=dict)  # By prompt.
+
+    def note(self, prompt: dict[str, Any], opening: list[int] | None = None) -> None:
+        """`opening` is the prompt up to the assistant's turn, if it goes on into that."""
+        images, tokens = images_in(prompt), prompt["prompt_token_ids"]
+        self.has_image.append(bool(images))
+        if images and self.steering.steers:
+            # An answer's first word can merge with the last token of the opening.
+            length = sum(takewhile(bool, map(eq, opening or tokens, tokens)))
+            order = self.orders[tuple(tokens)] = Order(**dict(self.steering), prompt_length=length)
+            order.boundary(len(tokens), images)
 
     def apply(self, prompt: dict[str, Any], params: SamplingParams) -> SamplingParams:
-        images = prompt.get("mm_placeholders", {}).get("image")
-        if not images:
-            self.reason = "the request has no image"
+        if not (images_in(prompt) and self.steering.steers):
             return params
-        if not self.steerable:
+        if not self.orders:
             raise PTIError(
                 "pti: this server steers by default, and this route cannot be steered; "
                 'use /v1/chat/completions, or send "pti": false',
                 "pti",
             )
-        if not self.steering.steers:
-            self.settle()
-            return params
-        tokens = prompt["prompt_token_ids"]
-        self.opening = self.opening or list(tokens)
-        # An answer's first word can merge with the last token of the opening.
-        length = sum(takewhile(bool, map(eq, self.opening, tokens)))
-        order = Order(**dict(self.steering), prompt_length=length)
-        order.boundary(len(tokens), images)
-        self.settle()
-        return order.attach(params)
-
-    def settle(self) -> None:
-        """Notes that the prompt has an image, so that only its strengths decide."""
-        self.reason = None if self.steering.steers else "all four strengths are zero"
+        # Beam search sends ever longer prompts, of a request that has only one.
+        last = next(reversed(self.orders.values()))
+        return self.orders.get(tuple(prompt["prompt_token_ids"]), last).attach(params)
 
     def report(self) -> dict[str, Any]:
         """The response's `pti` field."""
-        strengths = Strengths.both(0.0, 0.0) if self.reason else self.steering.strengths
-        report = {"applied": not self.reason, "vectors": self.steering.vectors, **dict(strengths)}
-        return report | {"reason": self.reason} if self.reason else report
+        reason = None if self.steering.steers else "all four strengths are zero"
+        reason = reason if any(self.has_image) else "the request has no image"
+        strengths = Strengths.both(0.0, 0.0) if reason else self.steering.strengths
+        report = {"applied": not reason, "vectors": self.steering.vectors, **dict(strengths)}
+        if reason:
+            return report | {"reason": reason}
+        plain = [index for index, has_image in enumerate(self.has_image) if not has_image]
+        return report | {"unsteered": plain} if plain else report
 
 
 current_ticket: ContextVar[Ticket | None] = ContextVar("pti_ticket", default=None)
 
 
-class SteeringClient:
-    """Stands between vLLM's handlers and the engine, where a prompt's tokens are first known."""
-
-    def __init__(self, client: EngineClient) -> None:
-        self._client = client
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._client, name)
-
-    def generate(self, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            # The token-in route takes raw sampling parameters from its client.
-            for key in {KEY, PROBE_KEY}.intersection(sampling_params.extra_args or ()):
-                raise PTIError(f"extra_args.{key}: reserved", f"extra_args.{key}")
-            if ticket := current_ticket.get():
-                sampling_params = ticket.apply(prompt, sampling_params)
-        except PTIError as error:
-            forget_media(self._client, prompt)
-            raise bad_request(error) from None
-        return self._client.generate(prompt, sampling_params, *args, **kwargs)
-
-
-def forget_media(client: EngineClient, prompt: Any) -> None:
-    """For a prompt that is refused. vLLM has noted them as sent, and would not send them again."""
-    if (cache := client.renderer.mm_processor_cache) is not None:
-        for mm_hash in chain(*prompt.get("mm_hashes", {}).values()):
-            cache.invalidate(mm_hash)
+def images_in(prompt: dict[str, Any]) -> list[Any]:
+    return prompt.get("mm_placeholders", {}).get("image", [])
 
 
 def bad_request(error: PTIError) -> VLLMValidationError:

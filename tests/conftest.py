@@ -1,10 +1,12 @@
 import os
+from functools import cache
 
 import pytest
 import torch
 from oracle import Oracle
 from photos import MODEL, write_coco
 from servers import API_KEY, serve
+from tiny import Tiny
 
 from vllm_pti.strengths import Strengths
 from vllm_pti.vectors import Metadata, Vectors
@@ -25,6 +27,12 @@ def vectors_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("vectors") / "random.safetensors"
     Vectors(directions.numpy(), Metadata(model=MODEL, recommended=recommended)).save(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives a tiny model by its family's name."""
+    return cache(lambda name: Tiny(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

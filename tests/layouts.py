@@ -12,7 +12,8 @@ def gpu_cache(order, layers, blocks, heads, block_size, dim, dtype, device):
     views = list(buffer.permute([order.index(name) for name in "LBHNC"]))
 
     def write(layer, keys, values, slots):
-        views[layer][slots // block_size, :, slots % block_size] = torch.cat([keys, values], -1)
+        rows = torch.cat([keys, values], -1).to(dtype)
+        views[layer][slots // block_size, :, slots % block_size] = rows
 
     return views, write
 
@@ -24,7 +25,7 @@ def cpu_cache(layers, blocks, heads, block_size, dim, dtype):
     def write(layer, keys, values, slots):
         halves = views[layer].view(blocks, heads, 2, block_size * dim)
         block, row = slots // block_size, slots % block_size
-        halves[:, :, 0].view(blocks, heads, dim, block_size)[block, :, :, row] = keys
-        halves[:, :, 1].view(blocks, heads, block_size, dim)[block, :, row] = values
+        halves[:, :, 0].view(blocks, heads, dim, block_size)[block, :, :, row] = keys.to(dtype)
+        halves[:, :, 1].view(blocks, heads, block_size, dim)[block, :, row] = values.to(dtype)
 
     return views, write

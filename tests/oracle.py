@@ -2,6 +2,7 @@
 
 import base64
 import io
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -36,9 +37,11 @@ class Answer:
 
 
 class Oracle:
-    def __init__(self, vectors_file):
-        self.processor = AutoProcessor.from_pretrained(MODEL)
-        self.model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
+    def __init__(self, vectors_file, model=MODEL):
+        self.processor = AutoProcessor.from_pretrained(model)
+        self.model = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+        self.decoder = self.model.get_decoder()
+        self.middle = len(self.decoder.layers) // 2 + 1
         self.vectors_file = vectors_file
         self.features = {}
 
@@ -66,20 +69,32 @@ class Oracle:
     def answer(self, messages, pti=None, **kwargs):
         return self.complete(*self.prompt(messages), pti, **kwargs)
 
-    @torch.inference_mode()
-    def prefill(self, text, images, pti, preprocessing=ONE_TILE, file=None):
-        """The tokens, the image's rows, the edited cache of all but the last, and its states."""
-        inputs = self.encode(text, images, preprocessing)
+    def fill(self, inputs, cache):
+        """Runs all but the last token. Gives the tokens and the image's rows."""
         ids, image_token = inputs["input_ids"][0], self.model.config.image_token_id
         image_rows = (ids == image_token).nonzero().flatten()
         ids[ids == self.processor.tokenizer.convert_tokens_to_ids(STAND_IN)] = image_token
         embeddings = self.model.get_input_embeddings()(ids)
         embeddings[image_rows] = self.see(inputs)
+        self.decoder(inputs_embeds=embeddings[None, :-1], past_key_values=cache)
+        return ids, image_rows
 
+    @contextmanager
+    def received(self):
+        """What each layer receives, and then the final norm."""
+        states = []
+        with ExitStack() as hooks:
+            for module in (*self.decoder.layers, self.decoder.norm):
+                hook = module.register_forward_pre_hook(lambda _, x: states.append(x[0][0].clone()))
+                hooks.enter_context(hook)
+            yield states
+
+    @torch.inference_mode()
+    def prefill(self, text, images, pti, preprocessing=ONE_TILE, file=None):
+        """The tokens, the image's rows, the edited cache of all but the last, and its states."""
         cache = DynamicCache()
-        states = self.model.model.text_model(
-            inputs_embeds=embeddings[None, :-1], past_key_values=cache, output_hidden_states=True
-        ).hidden_states
+        with self.received() as states:
+            ids, image_rows = self.fill(self.encode(text, images, preprocessing), cache)
         directions = load_file(file or self.vectors_file)
         for field, name in DIRECTIONS.items():
             rows = image_rows if name.startswith("image") else [len(ids) - 2]
@@ -103,22 +118,27 @@ class Oracle:
         return answer
 
     @torch.inference_mode()
+    def choices(self, messages, pti, tokens):
+        """The log-probabilities before each of `tokens`, and after the last."""
+        ids, _, cache, _ = self.prefill(*self.prompt(messages), pti)
+        feed = torch.tensor([[ids[-1], *tokens]])
+        return self.model(input_ids=feed, past_key_values=cache).logits[0].log_softmax(-1)
+
+    @torch.inference_mode()
     def read(self, messages, answer, words, pti=None, norm=True, **kwargs):
         """For each of `words`, in the text `answer`, what the model did as it began that word."""
         ids, image_rows, cache, states = self.prefill(*self.prompt(messages), pti, **kwargs)
-        encode, decoder = self.processor.tokenizer.encode, self.model.model.text_model
+        encode = self.processor.tokenizer.encode
         tokens = encode(answer, add_special_tokens=False)
         self.model.set_attn_implementation({"text_config": "eager"})
         feed = torch.tensor([[ids[-1], *tokens]])
-        output = self.model(
-            input_ids=feed, past_key_values=cache, output_attentions=True, output_hidden_states=True
-        )
+        with self.received() as later:
+            output = self.model(input_ids=feed, past_key_values=cache, output_attentions=True)
         self.model.set_attn_implementation({"text_config": "sdpa"})
 
-        # transformers has put the last state through the final norm already.
-        rows = [state[0, image_rows] for state in states]
-        rows = [*map(decoder.norm, rows[:-1]), rows[-1]] if norm else rows[:-1]
-        lens = self.model.lm_head(torch.stack(rows)).log_softmax(-1)
+        rows = torch.stack(states)[:, image_rows]
+        lens = self.model.lm_head(self.decoder.norm(rows) if norm else rows).log_softmax(-1)
+        row_end = getattr(self.model.model, "image_newline", torch.nan)  # LLaVA-NeXT has one.
         for word in words:
             at = len(encode(answer[: answer.index(f" {word}")], add_special_tokens=False))
             choice = output.logits[0, at].log_softmax(-1)
@@ -126,8 +146,9 @@ class Oracle:
             yield {
                 "position": at,
                 "choice": choice,
+                "shows_pixels": (rows[0] != row_end).any(1),
                 "last_lens": lens[-1].clone(),
-                "states": [output.hidden_states[16][0, last], self.asked_state(messages, word)],
+                "states": [later[self.middle][last], self.asked_state(messages, word)],
                 "logprob": float(choice[tokens[at]]),
                 "entropy": float(-(choice.exp() * choice).sum()),
                 "attention": torch.stack(
@@ -138,12 +159,12 @@ class Oracle:
             }
 
     def asked_state(self, messages, word):
-        """What layer 16 receives at the word, in a question about it."""
+        """What the middle layer receives at the word, in a question about it."""
         images = [p for turn in messages for p in turn["content"] if p["type"] == "image_url"]
         question = [*images, {"type": "text", "text": f"Is there a {word}?"}]
         text, pixels = self.prompt([{"role": "user", "content": question}])
         *_, states = self.prefill(text[: text.rindex("?") + 1], pixels, None)
-        return states[16][0, -1]
+        return states[self.middle][-1]
 
     def see(self, inputs):
         key = hash(inputs["pixel_values"].numpy().tobytes())
@@ -153,3 +174,21 @@ class Oracle:
             )
             self.features[key] = output.pooler_output.flatten(0, -2)
         return self.features[key]
+
+
+class FamilyOracle(Oracle):
+    """For any family, through the model's own forward pass."""
+
+    def encode(self, text, images, preprocessing=None):
+        return self.processor(
+            text=[text], images=[images], add_special_tokens=False, return_tensors="pt"
+        )
+
+    def fill(self, inputs, cache):
+        ids = inputs["input_ids"]
+        if not torch.cuda.is_available():
+            # vLLM's CPU backend does not let Gemma's image tokens attend to later ones.
+            inputs.pop("token_type_ids", None)
+        shorter = {key: x[:, :-1] if x.shape == ids.shape else x for key, x in inputs.items()}
+        self.model(**shorter, past_key_values=cache, logits_to_keep=1)
+        return ids[0], (ids[0] == self.model.config.image_token_id).nonzero().flatten()

@@ -6,11 +6,13 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import httpx
 import openai
 import pytest
+import torch
 from oracle import TOKENS, Answer
 from photos import MODEL, ONE_TILE
 from prometheus_client.parser import text_string_to_metric_families
@@ -19,6 +21,7 @@ from vllm_pti.errors import PTIError
 from vllm_pti.local_server import local_server
 
 BIN = Path(sys.executable).parent
+TESTS = Path(__file__).parent
 BLOCK_SIZE = 32
 API_KEY = "a-key"
 FLAGS = [
@@ -32,6 +35,21 @@ HOOK_FLAGS = [
     *("--scheduler-cls", "vllm_pti.engine.scheduler.PTIScheduler"),
     *("--worker-cls", "vllm_pti.engine.worker.PTIWorker"),
 ]
+
+
+def with_paths(env, *folders):
+    paths = [*folders, *filter(None, [(os.environ | env).get("PYTHONPATH")])]
+    return env | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+
+
+V1 = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
+V2 = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
+if not torch.cuda.is_available():
+    V2 = with_paths(V2 | {"TRITON_INTERPRET": "1"}, TESTS / "runner_v2")
+# Two workers share the cores of one NUMA node, and talk on loopback.
+TWO_WORKERS = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+TWO_WORKERS |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+HAS_V1 = version("vllm").startswith("0.32.")
 
 
 class Server:
@@ -67,11 +85,14 @@ class Server:
         (value,) = [s.value for s in samples if labels.items() <= s.labels.items()]
         return value
 
+    def counts(self, name):
+        """For each rank."""
+        ranks = self.http.post("/collective_rpc", json={"method": "pti_counts"}).json()["results"]
+        return [counts.get(name, 0) for counts in ranks]
+
     def count(self, name):
-        (counts,) = self.http.post("/collective_rpc", json={"method": "pti_counts"}).json()[
-            "results"
-        ]
-        return counts.get(name, 0)
+        (count,) = self.counts(name)
+        return count
 
     def empty_cache(self):
         """vLLM empties its prefix cache only when every block is free."""
@@ -102,7 +123,7 @@ def start(command, *args, env=None):
         except PTIError as error:
             raise NoStart(log.read_text()) from error
         finally:
-            print(log.read_text()[-6000:])
+            print(log.read_text()[-40000:])
 
 
 class NoStart(Exception):

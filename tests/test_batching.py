@@ -5,14 +5,13 @@ import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from oracle import DIRECTIONS
 from photos import ask
 from readings import SIGNALS, TEXT, WORDS, assert_agrees
-from servers import BLOCK_SIZE, HOOK_FLAGS, serve, to_answer, wait_for
+from servers import BLOCK_SIZE, HOOK_FLAGS, V1, V2, serve, to_answer, wait_for
 
 TOKENS = 24
 # The image takes three blocks. The text row is in the fourth, and every answer needs a fifth.
@@ -20,10 +19,6 @@ CHAT = ask(text="Describe this image in detail. " + "Say what you see. " * 6)
 MIX = [None, *(dict(zip(DIRECTIONS, row, strict=True)) for row in torch.eye(4).mul(0.5).tolist())]
 MIX += [dict.fromkeys(DIRECTIONS, 0.3), MIX[-1], None]
 
-V1 = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
-V2 = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
-if not torch.cuda.is_available():
-    V2 |= {"TRITON_INTERPRET": "1", "PYTHONPATH": os.fspath(Path(__file__).parent / "runner_v2")}
 # A request needs five blocks, and vLLM keeps one. A chunk is not a whole number of blocks.
 TIGHT = ["--num-gpu-blocks-override", 10, "--max-model-len", 192]
 TIGHT += ["--long-prefill-token-threshold", 27, "--max-num-batched-tokens", 80]

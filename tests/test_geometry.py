@@ -2,6 +2,7 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -50,7 +51,9 @@ def test_the_pixels_of_a_token_are_in_its_box(kind, processor, tokens):
         size = rng.randint(200, 600), rng.randint(200, 600)
         x, y = (0.5 + rng.uniform(-0.4, 0.4) * min(size) / side for side in size)
         change = tokens(processor, marked(size, x, y, 4)) - tokens(processor, marked(size, 9, 9))
-        boxes = LAYOUTS[kind](Placeholder(*size, len(change), ""), processor)
+        boxes = LAYOUTS[kind](
+            Placeholder(*size, len(change), ""), SimpleNamespace(image_processor=processor)
+        )
         box = boxes[change.abs().sum(1).argmax()]
         assert holds(box, x, y) and (box[2:] - box[:2]).max() < 0.16
         assert boxes.min() >= 0 and boxes.max() <= 1

@@ -11,12 +11,18 @@ from copy import copy
 import pytest
 import torch
 from photos import MODEL
+from servers import HAS_V1
 from vllm import EngineArgs, SamplingParams
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.kv_cache_interface import (
+    FullAttentionSpec,
+    KVCacheConfig,
+    KVCacheGroupSpec,
+    SlidingWindowSpec,
+)
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -27,7 +33,11 @@ from vllm_pti.offline import engine_args
 from vllm_pti.order import Order
 from vllm_pti.strengths import Strengths
 
+pytestmark = pytest.mark.each_release
+
 BLOCK, KERNEL_BLOCK, ANSWER_TOKEN = 16, 8, 9
+# The window of each KV cache group.
+GROUPS = {"full": [None], "window": [24], "both": [24, None]}
 IS_EMBED = torch.tensor([False, *[True] * 12, False, *[True] * 20, False])
 
 
@@ -38,13 +48,17 @@ def config(vectors_file):
     return args.create_engine_config()
 
 
-def build(config, blocks, **settings):
+def build(config, blocks, windows, **settings):
     config = copy(config)
     config.cache_config.num_gpu_blocks = blocks
     for name, value in settings.items():
         setattr(config.scheduler_config, name, value)
-    spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    cache = KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], spec)])
+    shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    specs = [
+        SlidingWindowSpec(**shape, sliding_window=window) if window else FullAttentionSpec(**shape)
+        for window in windows
+    ]
+    cache = KVCacheConfig(blocks, [], [KVCacheGroupSpec([str(spec)], spec) for spec in specs])
     return PTIScheduler(
         vllm_config=config,
         kv_cache_config=cache,
@@ -96,57 +110,60 @@ def random_request(rng, number):
 
 
 class Ledger:
-    """Keeps block tables as the model runners do, and checks what each step reads."""
+    """Keeps one group's block tables as the model runners do, and checks what each step reads."""
 
-    def __init__(self, scheduler):
-        self.scheduler, self.slots, self.tables = scheduler, {}, {}
-        self.rows, self.events = {}, Counter()
+    def __init__(self, scheduler, group, window, slots, rows):
+        self.scheduler, self.group, self.window = scheduler, group, window or 1000
+        self.slots, self.rows, self.tables, self.events = slots, rows, {}, Counter()
+        self.blocks = scheduler.kv_cache_manager.block_pool.blocks
 
     def edit(self, edits):
-        jobs = batch(edits, 0, BLOCK, KERNEL_BLOCK)
+        jobs = batch(edits, self.group, BLOCK, KERNEL_BLOCK)
         assert len(set(jobs.target)) == len(jobs.target)
         assert not set(jobs.target) & set(jobs.source[jobs.source != jobs.target])
         for source, target, _, text_row, image_rows, strengths in zip(*jobs, strict=True):
-            block = self.scheduler.kv_cache_manager.block_pool.blocks[
-                target * KERNEL_BLOCK // BLOCK
-            ]
+            block = self.blocks[target * KERNEL_BLOCK // BLOCK]
             assert block.ref_cnt == 1 and block.block_hash is None
             self.events["in place" if source == target else "copied"] += 1
             for row in range(KERNEL_BLOCK):
-                tokens, edits, under = self.slots.get(source * KERNEL_BLOCK + row, ([], [], None))
+                tokens, edits, *rest = self.slots.get(source * KERNEL_BLOCK + row, ([], [], None))
                 edits = edits + [("text", strengths[1, 0])] * int(row == text_row)
                 edits = edits + [("image", strengths[0, 0])] * int(image_rows[row])
-                self.slots[target * KERNEL_BLOCK + row] = tokens, edits, under
+                self.slots[target * KERNEL_BLOCK + row] = tokens, edits, *rest
 
     def step(self, output):
         if edits := getattr(output, "pti_edits", []):
             self.edit(edits)
-        if self.scheduler.use_v2_model_runner:
-            self.tables |= {edit.request_id: list(edit.block_ids[0]) for edit in edits}
+        if self.scheduler.is_v2:
+            self.tables |= {edit.request_id: list(edit.block_ids[self.group]) for edit in edits}
         starts, cached = {}, output.scheduled_cached_reqs
         for new in output.scheduled_new_reqs:
-            self.tables[new.req_id] = list(new.block_ids[0])
+            self.tables[new.req_id] = list(new.block_ids[self.group])
             starts[new.req_id] = new.num_computed_tokens
             self.events["hit"] += new.num_computed_tokens > 0
         for index, name in enumerate(cached.req_ids):
             kept = [] if name in cached.resumed_req_ids else self.tables[name]
-            self.tables[name] = kept + list((cached.new_block_ids[index] or [[]])[0])
+            added = cached.new_block_ids[index]
+            self.tables[name] = kept + (list(added[self.group]) if added else [])
             starts[name] = cached.num_computed_tokens[index]
         self.events["preempted"] += len(output.preempted_req_ids)
 
         def rows(name, first):
             for position in range(first, starts[name] + output.num_scheduled_tokens[name]):
                 slot = self.tables[name][position // BLOCK] * BLOCK + position % BLOCK
-                yield slot, self.rows[name](position, max(position, starts[name]))
+                yield position, slot
 
         for name, start in starts.items():
-            self.slots.update(rows(name, start))
+            for position, slot in rows(name, start):
+                self.slots[slot] = *self.rows[name](position, position), self.group
         for name, start in starts.items():
             last = start + output.num_scheduled_tokens[name] - 1
-            assert all(
-                self.slots.get(slot) == row == self.rows[name](position, last)
-                for position, (slot, row) in enumerate(rows(name, 0))
-            ), f"request {name} reads a wrong row"
+            for position, slot in rows(name, max(0, start - self.window + 1)):
+                due = *self.rows[name](position, last), self.group
+                assert self.slots.get(slot) == due, f"request {name} reads a wrong row"
+                block = self.blocks[slot // BLOCK]
+                if due[1] or due[2]:
+                    assert block.ref_cnt <= 1 and block.block_hash is None
         names = list(starts)
         sampled = [
             [ANSWER_TOKEN] * (not self.scheduler.requests[n].is_prefill_chunk) for n in names
@@ -154,34 +171,40 @@ class Ledger:
         return ModelRunnerOutput(names, {name: i for i, name in enumerate(names)}, sampled)
 
 
-@pytest.mark.parametrize("runner", ["V1", "V2"])
+@pytest.mark.parametrize("groups", GROUPS)
+@pytest.mark.parametrize("runner", ["V1", "V2"] if HAS_V1 else ["V2"])
 @pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 @pytest.mark.parametrize("policy", ["fcfs", "priority"])
-def test_every_request_reads_its_own_rows_and_no_block_leaks(config, policy, is_async, runner):
-    events = Counter()
+def test_every_request_reads_its_own_rows_and_no_block_leaks(
+    config, policy, is_async, runner, groups
+):
+    events, windows = Counter(), GROUPS[groups]
     for seed in range(12):
         rng = random.Random(seed)
-        blocks = rng.choice([11, 14, 20, 200])
+        blocks = rng.choice([11, 14, 20, 200]) * len(windows)
         scheduler = build(
             config,
             blocks,
+            windows,
             policy=policy,
             async_scheduling=is_async,
             long_prefill_token_threshold=rng.choice([0, 7, 16, 50]),
         )
         assert isinstance(scheduler, AsyncScheduler) == is_async
-        scheduler.use_v2_model_runner = runner == "V2"
-        ledger, in_flight, requests = Ledger(scheduler), deque(), []
+        scheduler.is_v2 = scheduler.use_v2_model_runner = runner == "V2"
+        slots, rows, in_flight, requests = {}, {}, deque(), []
+        ledgers = [Ledger(scheduler, *group, slots, rows) for group in enumerate(windows)]
         for _ in range(5000):
             while len(requests) < 25 and rng.random() < 0.4:
-                request, ledger.rows[str(len(requests))] = random_request(rng, len(requests))
+                request, rows[str(len(requests))] = random_request(rng, len(requests))
                 requests.append(request)
                 scheduler.add_request(request)
             if requests and rng.random() < 0.03:
                 aborted = rng.choice(requests).request_id
                 scheduler.finish_requests(aborted, RequestStatus.FINISHED_ABORTED)
             output = scheduler.schedule()
-            in_flight.append((output, ledger.step(output)))
+            *_, answers = [ledger.step(output) for ledger in ledgers]
+            in_flight.append((output, answers))
             if len(in_flight) > is_async:
                 scheduler.update_from_output(*in_flight.popleft())
             if len(requests) == 25 and not scheduler.has_unfinished_requests():
@@ -190,5 +213,5 @@ def test_every_request_reads_its_own_rows_and_no_block_leaks(config, policy, is_
         assert {request.status for request in requests} <= ends
         assert scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == blocks - 1
         assert not scheduler.manager.plans
-        events += ledger.events
+        events += ledgers[0].events
     assert events.keys() == {"hit", "copied", "in place", "preempted"}

@@ -263,13 +263,6 @@ def test_an_order_cannot_be_sent_as_raw_sampling_parameters(server):
     assert post(server).is_success
 
 
-@pytest.mark.parametrize(
-    "path", ["/v1/completions", "/v1/responses", "/v1/messages", "/v1/chat/completions/batch"]
-)
-def test_other_routes_refuse_pti_and_do_not_ignore_it(server, path):
-    assert_refused(post(server, path, pti=True), "pti")
-
-
 def test_invocations_is_the_chat_route(server, oracle):
     body = post(server, "/invocations", pti=True, logprobs=True).json()
     logprob = body["choices"][0]["logprobs"]["content"][0]["logprob"]

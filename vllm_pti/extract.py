@@ -20,7 +20,7 @@ from vllm_pti.words import ObjectWords
 def cached_rows(local: LocalModel, image: Image.Image, text: str) -> np.ndarray:
     """[2, 2, layers, kv_heads, head_dim]: (the image rows' mean, the last row) × (K, V)."""
     inputs = local.encode(image, text)
-    rows = local.prefill(inputs)[1].float()
+    rows = local.prefill(inputs).float()
     means = rows[..., local.image_rows(inputs), :].mean(-2)
     return torch.stack([means, rows[..., -1, :]]).cpu().numpy()
 

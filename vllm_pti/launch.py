@@ -1,8 +1,11 @@
 """`vllm-pti serve`: `vllm serve`, with the flags that turn steering on."""
 
 import os
+from argparse import Namespace
 from importlib.metadata import entry_points
+from typing import Any
 
+from vllm_pti.engine.names import check_version
 from vllm_pti.errors import PTIError
 from vllm_pti.settings import HOOKS, PLUGIN
 
@@ -18,15 +21,11 @@ def enable_plugin() -> None:
     os.environ["VLLM_PLUGINS"] = ",".join(dict.fromkeys(filter(None, [*names, PLUGIN])))
 
 
-def launch(vllm_args: list[str], vectors: list[str], default: bool) -> None:
-    enable_plugin()
+def read_flags(vllm_args: list[str]) -> tuple[Any, Namespace]:
+    """vLLM's `serve` command, and its arguments with the hooks among them."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    check_version()
 
-    from vllm_pti.engine import startup
-
-    startup.check_version()
-
-    from vllm import AsyncEngineArgs
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
     from vllm.logger import configure_logging_from_args
@@ -40,8 +39,18 @@ def launch(vllm_args: list[str], vectors: list[str], default: bool) -> None:
     args.model = args.model_tag or args.model
     configure_logging_from_args(args)
     command.validate(args)
+    return command, args
+
+
+def launch(vllm_args: list[str], vectors: list[str], default: bool) -> None:
+    enable_plugin()
+    command, args = read_flags(vllm_args)
     if args.grpc:
         raise PTIError("vllm-pti does not work with --grpc, whose requests have no `pti` field.")
+
+    from vllm import AsyncEngineArgs
+
+    from vllm_pti.engine import startup
 
     settings = startup.read_settings(args.additional_config)
     settings.vectors += vectors

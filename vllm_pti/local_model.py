@@ -1,13 +1,14 @@
-"""A vision-language model in transformers, for making directions."""
+"""A vision-language model in transformers, for making directions and for checking an engine."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeature, DynamicCache
 
 from vllm_pti.errors import PTIError
+from vllm_pti.formula import edited
 
 
 def cache_of(rows: torch.Tensor) -> DynamicCache:
@@ -19,8 +20,25 @@ def cache_of(rows: torch.Tensor) -> DynamicCache:
     return cache
 
 
+class Opened(NamedTuple):
+    """An answer that is about to be forced."""
+
+    rows: torch.Tensor  # Of tokens 0..N-2: [2 (key, value), layers, kv_heads, tokens, head_dim]
+    is_image: torch.Tensor  # Bool [tokens]
+    feed: torch.Tensor  # Token N-1, and the answer but for its last token.
+    positions: torch.Tensor  # Of those.
+
+    def inputs(self, directions: torch.Tensor | None = None) -> dict[str, Any]:
+        """For the model, after an edit by `directions` at λ = 1, if there are any."""
+        rows = self.rows if directions is None else edited(self.rows, self.is_image, directions)
+        cache = cache_of(rows[None])
+        return {"input_ids": self.feed, "position_ids": self.positions, "past_key_values": cache}
+
+
 class LocalModel:
-    def __init__(self, name: str, preprocessing: dict[str, Any], dtype: str) -> None:
+    def __init__(
+        self, name: str, preprocessing: dict[str, Any], dtype: str, gpu: bool = True
+    ) -> None:
         try:
             self.processor = AutoProcessor.from_pretrained(name)
             self.model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
@@ -29,7 +47,7 @@ class LocalModel:
         known = self.processor.image_processor.valid_kwargs.__annotations__
         if unknown := sorted(preprocessing.keys() - known):
             raise PTIError(f"--mm-processor-kwargs: {name} has no setting {unknown[0]!r}.")
-        self.model.requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
+        self.model.requires_grad_(False).to("cuda" if gpu and torch.cuda.is_available() else "cpu")
         self.name, self.preprocessing = name, preprocessing
 
         # The vision tower is most of a forward pass, and images come round again.
@@ -63,11 +81,25 @@ class LocalModel:
         ).to(self.model.device, self.model.dtype)
 
     @torch.no_grad()
-    def prefill(self, inputs: Mapping[str, Any]) -> tuple[DynamicCache, torch.Tensor]:
-        """The cache, and its rows as [2 (key, value), layers, kv_heads, tokens, head_dim]."""
+    def prefill(self, inputs: Mapping[str, Any]) -> torch.Tensor:
+        """The cache's rows, as [2 (key, value), layers, kv_heads, tokens, head_dim]."""
         cache: Any = DynamicCache()
         self.model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        return cache, torch.stack([torch.cat([row.keys, row.values]) for row in cache.layers], 1)
+        return torch.stack([torch.cat([row.keys, row.values]) for row in cache.layers], 1)
+
+    def open_answer(self, inputs: BatchFeature, answer: list[int]) -> Opened:
+        """Prefills tokens 0..N-2, which is where the edit falls."""
+        ids = inputs["input_ids"]
+        # Whatever else has a value for each token is cut with them.
+        rows = self.prefill(
+            {k: x[:, :-1] if x.shape == ids.shape else x for k, x in inputs.items()}
+        )
+        feed = torch.cat([ids[:, -1:], ids.new_tensor([answer[:-1]])], dim=1)
+        # Under M-RoPE an image takes fewer positions than rows, and the model keeps the last gap.
+        shift = getattr(self.model.model, "rope_deltas", None)
+        first = ids.shape[1] - 1 + (0 if shift is None else int(shift))
+        positions = first + torch.arange(feed.shape[1], device=ids.device)[None]
+        return Opened(rows, self.image_rows(inputs)[:-1], feed, positions)
 
     def image_rows(self, inputs: BatchFeature) -> torch.Tensor:
         """Bool [tokens]."""

@@ -1,19 +1,17 @@
 """Forces a lesson's answer through the plain model, and through the serving formula."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.func import functional_call
-from transformers import DynamicCache
 
 from vllm_pti.calibration.lessons import Lesson
 from vllm_pti.calibration.loss import Weights, loss
 from vllm_pti.calibration.marks import Marker, Marks
 from vllm_pti.files import read_image
-from vllm_pti.formula import steer
-from vllm_pti.local_model import LocalModel, cache_of
+from vllm_pti.local_model import LocalModel, Opened
 from vllm_pti.words import ObjectWords
 
 CANDIDATES = 2048  # Tokens that an answer's loss looks at. The others have next to no chance.
@@ -22,25 +20,13 @@ KEPT_BYTES = 3 * 2**30
 
 
 class PlainPass(NamedTuple):
-    rows: Tensor  # Of tokens 0..N-2: [2 (key, value), layers, kv_heads, tokens, head_dim]
-    is_image: Tensor  # Bool [tokens]
-    feed: Tensor  # Token N-1, and the answer but for its last token.
+    opened: Opened
     candidates: Tensor
     logits: Tensor  # [positions, candidates]
     marks: Marks
 
     def size(self) -> int:
-        return sum(tensor.nbytes for tensor in (self.rows, self.logits, *self.marks))
-
-
-def steered_cache(rows: Tensor, is_image: Tensor, directions: Tensor) -> DynamicCache:
-    """The edit, at λ = 1."""
-    image, text = directions.unflatten(0, (2, 2))[..., None, :]
-    one = directions.new_ones(1)
-    rows = torch.cat([rows[..., :-1, :], steer(rows[..., -1:, :], text, one)], -2)
-    where = is_image.nonzero()[:, 0]
-    rows = rows.index_copy(-2, where, steer(rows.index_select(-2, where), image, one))
-    return cache_of(rows[None])
+        return sum(tensor.nbytes for tensor in (self.opened.rows, self.logits, *self.marks))
 
 
 class Forcing:
@@ -73,26 +59,20 @@ class Forcing:
     def plain_pass(self, lesson: Lesson, answer: list[int]) -> PlainPass:
         local, marker = self.local, self.marker
         inputs = local.encode(read_image(lesson.view.image), lesson.prompt, lesson.system)
-        ids = inputs["input_ids"]
-        feed = torch.cat([ids[:, -1:], ids.new_tensor([answer[:-1]])], dim=1)
-        # Tokens 0..N-2. Whatever else has a value for each token is cut with them.
-        shorter = {key: x[:, :-1] if x.shape == ids.shape else x for key, x in inputs.items()}
-        prefix, rows = local.prefill(shorter)
-        logits = local.model(input_ids=feed, past_key_values=prefix).logits[0]
+        opened = local.open_answer(inputs, answer)
+        logits = local.model(**opened.inputs()).logits[0]
 
         nearness = (logits - logits.amax(1, keepdim=True)).amax(0)
         nearness[list(marker.endings[()])] += OBJECT_BONUS
         nearness[[*answer, *marker.verdicts, local.processor.tokenizer.eos_token_id]] = torch.inf
-        candidates = nearness.topk(CANDIDATES).indices
+        candidates = nearness.topk(min(CANDIDATES, len(nearness))).indices
         marks = marker.mark(answer, candidates.tolist(), lesson.view)
-        marks = Marks(*(tensor.to(ids.device) for tensor in marks))
-        is_image = local.image_rows(inputs)[:-1]
-        return PlainPass(rows, is_image, feed, candidates, logits[:, candidates], marks)
+        marks = Marks(*(tensor.to(logits.device) for tensor in marks))
+        return PlainPass(opened, candidates, logits[:, candidates], marks)
 
     def steered_logits(self, plain: PlainPass, directions: Tensor) -> Tensor:
         model = self.local.model
         head = model.lm_head.named_parameters("lm_head")
         smaller = {name: tensor[plain.candidates] for name, tensor in head}
-        cache = steered_cache(plain.rows, plain.is_image, directions)
-        inputs: dict[str, Any] = {"input_ids": plain.feed, "past_key_values": cache}
+        inputs = plain.opened.inputs(directions)
         return functional_call(model, smaller, kwargs=inputs, tie_weights=False).logits[0]

@@ -3,11 +3,13 @@
 from copy import copy
 from typing import Any, cast
 
+from vllm import SamplingParams
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
 from vllm_pti.engine.edits import Edit, Plan
+from vllm_pti.engine.names import require
 from vllm_pti.engine.surveys import Survey
 
 
@@ -20,28 +22,29 @@ class PTIKVCacheManager(KVCacheManager):
     @classmethod
     def adopt(cls, manager: KVCacheManager) -> "PTIKVCacheManager":
         """The scheduler builds its manager with no way to choose the class."""
+        require("KV cache manager", manager)
+        require("KV cache group's manager", manager.coordinator.single_type_managers[0])
+        require("request", Request("", [0], SamplingParams(), None))
         manager.__class__ = cls
         self = cast(PTIKVCacheManager, manager)
         self.plans, self.surveys, self.edits, self.copied = {}, {}, [], []
         return self
 
-    def add_plan(self, request: Request, plan: Plan) -> None:
-        """Ends the request's hashes before the block that holds the text row.
-
-        So a prefix hit always leaves that row to compute, and the edit falls in a later step.
-        """
-        self.plans[request.request_id] = plan
-        del request.block_hashes[self._public_tokens(plan) // self.block_pool.hash_block_size :]
-        request._block_hasher = None
-
     def _public_tokens(self, plan: Plan) -> int:
+        """Those before the block that holds the text row. No later one is published or reused."""
         return plan.text_row - plan.text_row % self.coordinator.scheduler_block_size
 
-    def get_computed_blocks(self, request: Request) -> tuple[KVCacheBlocks, int, int]:
+    def get_computed_blocks(self, request: Request, *args: Any) -> tuple[KVCacheBlocks, int, int]:
+        """A hit leaves the text row to compute, so that the edit falls in a later step."""
+        limits = []
+        if plan := self.plans.get(request.request_id):
+            limits.append(self._public_tokens(plan))
         if survey := self.surveys.get(request.request_id):
+            limits.append(survey.first)
+        if limits:
             request = copy(request)  # vLLM leaves a request's last token to compute.
-            request._all_token_ids = request._all_token_ids[: survey.first + 1]
-        return super().get_computed_blocks(request)
+            request._all_token_ids = request._all_token_ids[: min(limits) + 1]
+        return super().get_computed_blocks(request, *args)
 
     def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:
         if plan := self.plans.get(request.request_id):

@@ -6,13 +6,16 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from cachetools import TTLCache
 from vllm.config import ModelConfig
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.logger import init_logger
 
+from vllm_pti.engine.decoder import Decoder
 from vllm_pti.engine.eager import eager
 from vllm_pti.engine.surveys import Chunk, Survey
-from vllm_pti.engine.taps import Decoder, Tap
+from vllm_pti.engine.taps import Part, Tap
 from vllm_pti.sadt.probe import Reading
 
 HELD_BYTES = 1 << 29
@@ -25,8 +28,8 @@ class Readings:
     """A reading that missed any of its values is dropped, so that its caller finds none."""
 
     def __init__(self, open_decoder: Callable[[], Decoder]) -> None:
-        self.unfinished: dict[str, Reading] = {}  # By request id.
-        self.finished: TTLCache[str, bytes] = TTLCache(HELD_BYTES, HELD_SECONDS, getsizeof=len)
+        self.unfinished: dict[str, Part] = {}  # By request id.
+        self.finished: TTLCache[str, Part] = TTLCache(HELD_BYTES, HELD_SECONDS, getsizeof=Part.size)
         self.open_decoder = cache(open_decoder)
 
     def __len__(self) -> int:
@@ -41,10 +44,11 @@ class Readings:
         """Around the step that computes `chunks`."""
         for chunk in chunks:
             if chunk.start <= chunk.survey.first:  # Again, after a preemption.
-                self.unfinished[chunk.request_id] = blank(chunk.survey, runner.model_config)
+                reading = blank(chunk.survey, runner.model_config)
+                self.unfinished[chunk.request_id] = Part(chunk.survey.probe, reading)
         try:
             decoder = self.open_decoder()
-        except (AttributeError, KeyError):
+        except (AttributeError, KeyError, ValueError):
             logger.exception("This model's layers cannot be read.")
             self.unfinished.clear()
             yield
@@ -59,9 +63,26 @@ class Readings:
             yield
         for tap in taps:
             if tap.due or tap.chunk.stop >= tap.survey.length:
-                reading = held.pop(tap.chunk.request_id)
+                part = held.pop(tap.chunk.request_id)
                 if not tap.due:
-                    self.finished[tap.probe.id] = reading.dump()
+                    self.finished[tap.probe.id] = part
+
+    @torch.inference_mode()
+    def collect(self, probe_id: str) -> bytes | None:
+        """Every rank must call this alike. Those of the last stage have the whole reading."""
+        stages, mine = get_pp_group(), self.finished.pop(probe_id, None)
+        parts: list[Any] = [mine] * stages.world_size
+        if stages.world_size > 1:
+            gathered = parts if stages.is_last_rank else None
+            torch.distributed.gather_object(mine, gathered, stages.last_rank, stages.cpu_group)
+        if not (mine and stages.is_last_rank and all(parts)):
+            return None
+        for part in parts[:-1]:
+            for total, share in zip(mine.reading[1:], part.reading[1:], strict=True):
+                total += share
+            for waiting in part.waiting:
+                mine.read_lens(self.open_decoder(), *waiting)
+        return mine.reading.dump() if get_tp_group().is_first_rank else None
 
 
 def blank(survey: Survey, model: ModelConfig) -> Reading:

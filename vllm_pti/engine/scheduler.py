@@ -13,7 +13,9 @@ from vllm.v1.request import Request
 
 from vllm_pti.engine.edits import Edit, Plan
 from vllm_pti.engine.kv_cache_manager import PTIKVCacheManager
-from vllm_pti.engine.startup import start
+from vllm_pti.engine.limits import check_limits
+from vllm_pti.engine.names import require, uses_v2
+from vllm_pti.engine.startup import check_front_end, start
 from vllm_pti.engine.surveys import Chunk, Survey, image_ranges
 from vllm_pti.errors import PTIError, parse
 from vllm_pti.order import KEY, Order, image_spans
@@ -32,7 +34,11 @@ class PTIScheduler(Scheduler):
 
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         self.catalog = start(vllm_config)
+        check_front_end(vllm_config)
+        require("scheduler class", Scheduler)
         super().__init__(vllm_config, *args, **kwargs)
+        require("scheduler", self)
+        self.is_v2 = uses_v2(vllm_config)
         self.manager = PTIKVCacheManager.adopt(self.kv_cache_manager)
         self.refusals: dict[str, str] = {}
         self.surveys = self.manager.surveys
@@ -40,6 +46,8 @@ class PTIScheduler(Scheduler):
     def add_request(self, request: Request) -> None:
         extra_args = (request.sampling_params and request.sampling_params.extra_args) or {}
         try:
+            if self.is_v2 and request.sampling_params:
+                check_limits(request.sampling_params)
             if KEY in extra_args:
                 self._plan(request, parse(Order, extra_args[KEY], KEY))
             if PROBE_KEY in extra_args:
@@ -49,7 +57,7 @@ class PTIScheduler(Scheduler):
             # An exception here would end the engine. vLLM fails the requests in this set.
             logger.error("Request %s is refused. %s", request.request_id, error)
             self.refusals[request.request_id] = str(error)
-            self.grammar_compile_error_reqs.add(request.request_id)
+            self.encoder_cache_mismatch_reqs.add(request.request_id)
         super().add_request(request)
 
     def _plan(self, request: Request, order: Order) -> None:
@@ -60,13 +68,12 @@ class PTIScheduler(Scheduler):
         if not images:
             logger.warning("Request %s has no image, and is not steered.", request.request_id)
             return
-        plan = Plan(
+        self.manager.plans[request.request_id] = Plan(
             vectors=list(self.catalog.files).index(order.vectors),
             strengths=order.strengths.values(),
             image_spans=image_spans(images),
             boundary=order.boundary(request.num_prompt_tokens, images),
         )
-        self.manager.add_plan(request, plan)
 
     def _reserve_prefill_lookahead(
         self, request: Request, num_computed_tokens: int, num_new_tokens: int
@@ -77,7 +84,9 @@ class PTIScheduler(Scheduler):
         plan = self.manager.plans.get(request.request_id)
         if plan and num_computed_tokens < plan.boundary:
             num_new_tokens = min(num_new_tokens, plan.boundary - num_computed_tokens)
-        return super()._reserve_prefill_lookahead(request, num_computed_tokens, num_new_tokens)
+        return num_new_tokens  # vLLM's own rules here serve only what start-up refuses.
+
+    _clip_prefill_chunk_end = _reserve_prefill_lookahead  # Its name in vLLM 0.36.
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         output = super().schedule(*args, **kwargs)
@@ -86,7 +95,7 @@ class PTIScheduler(Scheduler):
             scheduled = output.num_scheduled_tokens
             edits = [edit for edit in self.manager.take_edits() if edit.request_id in scheduled]
             output.pti_edits = edits  # type: ignore[attr-defined]
-            if not self.use_v2_model_runner:
+            if not self.is_v2:
                 self._resend_block_tables(output, edits)
         if self.surveys:
             output.pti_chunks = list(self._surveyed_chunks(output))  # type: ignore[attr-defined]

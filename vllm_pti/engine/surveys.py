@@ -12,6 +12,7 @@ from vllm_pti.order import image_spans
 from vllm_pti.sadt.probe import Probe
 
 MAX_VALUES = 1 << 24  # In one reading.
+MAX_SENT = 3 << 25  # Values of hidden states that may wait for the last pipeline stage.
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,7 @@ class Survey:
         if not patches or patches[-1] >= opening - 1:
             raise PTIError("sadt: the prompt needs an image, and a token after it", "sadt")
         if (
-            config.parallel_config.world_size > 1
-            or any(layer >= layers for layer in probe.attention_layers)
+            any(layer >= layers for layer in probe.attention_layers)
             or any(layer > layers for layer in probe.lens_layers)
             or any(token >= model.get_vocab_size() for token, _ in probe.objects)
             or any(before > probe.answer_length for _, before in probe.objects)
@@ -54,6 +54,13 @@ class Survey:
             raise PTIError(
                 f"sadt: {len(probe.objects)} objects are too many for {len(patches)} image tokens; "
                 "list fewer `objects`, or send fewer or smaller images",
+                "sadt",
+            )
+        sent = len(probe.lens_layers) * len(patches) * model.get_hidden_size()
+        if config.parallel_config.pipeline_parallel_size > 1 and sent > MAX_SENT:
+            raise PTIError(
+                f"sadt: {len(patches)} image tokens in {len(probe.lens_layers)} lens layers are "
+                "too many for a pipeline; send fewer or smaller images, or fewer `lens_layers`",
                 "sadt",
             )
         positions = [opening - 1 + before for _, before in probe.objects]

@@ -10,6 +10,7 @@ import numpy as np
 from vllm import CompletionOutput, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
+from vllm_pti.engine.limits import MAX_BIASES
 from vllm_pti.order import KEY
 from vllm_pti.repair import sentences
 from vllm_pti.sadt.detect import detect
@@ -19,7 +20,6 @@ from vllm_pti.sadt.scene import Call, Scene, Steps
 from vllm_pti.words import plurals
 
 BAN = -100.0
-MAX_BIASES = 1024  # Runner V2 holds no more for a request.
 
 
 class Draft(NamedTuple):

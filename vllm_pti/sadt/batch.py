@@ -45,7 +45,7 @@ def generate(llm: LLM, calls: list[Call]) -> list[Result]:
     params = [call.params for call in calls]
     outputs = llm.generate(prompts, params, use_tqdm=False, tokenization_kwargs=TOKENIZATION)
     return [
-        Result(output, True, *llm.collective_rpc(COLLECT, args=(call.probe_id,)))
+        Result.of_probe(output, llm.collective_rpc(COLLECT, args=(call.probe_id,)))
         if call.probe_id
         else Result(output)
         for call, output in zip(calls, outputs, strict=True)

@@ -62,6 +62,7 @@ def judge(scene: Scene, forced: Forced, claims: list[Claim], check: Check) -> St
     (result,) = yield [scene.force(forced.tokens[: probe.answer_length], probe)]
     reading = result.read()
     images, boxes = scene.patches(reading, result.output.prompt_token_ids or [])
+    shown = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1))
     attention = reading.attention[:, np.isin(probe.attention_layers, layers.attention_layers)]
     lens_tokens = reading.lens_tokens[np.isin(probe.lens_layers, layers.lens_layers)]
     word_of = cache(lambda token: served.tokenizer.decode([token]).strip())
@@ -73,7 +74,7 @@ def judge(scene: Scene, forced: Forced, claims: list[Claim], check: Check) -> St
     verdicts = []
     for index, (claim, maps) in enumerate(zip(claims, attention, strict=True)):
         weights = maps.mean(0)
-        attended = np.argsort(-weights)[: check.top_k]
+        attended = shown[np.argsort(-weights[shown])[: check.top_k]]
         evidence = [
             Patch(
                 image=images[patch],

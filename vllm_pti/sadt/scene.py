@@ -1,7 +1,7 @@
 """A chat's prompt and images, and the engine requests that are made about them."""
 
-from collections.abc import Generator
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -38,6 +38,10 @@ class Result(NamedTuple):
     probed: bool = False
     reading: bytes | None = None
 
+    @classmethod
+    def of_probe(cls, output: RequestOutput, by_rank: Iterable[bytes | None]) -> "Result":
+        return cls(output, True, next(filter(None, by_rank), None))
+
     @property
     def choice(self) -> CompletionOutput:
         (choice,) = self.output.outputs
@@ -71,17 +75,14 @@ class Served:
     config: VllmConfig
     renderer: Any
     detector: Detector | None
-    chat_template: str | None = None
-    content_format: Any = "auto"
+    template: ChatParams = field(default_factory=ChatParams)
 
     def check(self) -> None:
         kind, parallel = self.config.model_config.hf_config.model_type, self.config.parallel_config
         if kind not in LAYOUTS:
             raise PTIError(f"sadt: it works on {', '.join(LAYOUTS)} models, not {kind}", "sadt")
-        if parallel.world_size > 1 or parallel.data_parallel_size > 1:
-            raise PTIError(
-                "sadt: it needs an engine without tensor, pipeline or data parallelism", "sadt"
-            )
+        if parallel.use_ubatching:
+            raise PTIError("sadt: it does not work with --enable-dbo or --ubatch-size", "sadt")
         if self.config.model_config.max_logprobs in range(TOP_TOKENS):
             raise PTIError(f"sadt: it needs --max-logprobs {TOP_TOKENS} or more", "sadt")
 
@@ -94,8 +95,9 @@ class Served:
         return self.renderer.get_tokenizer()
 
     def render(self, messages: list[Any]) -> dict[str, Any]:
-        kwargs = {"add_generation_prompt": True, "tokenize": False}
-        params = ChatParams(self.chat_template, self.content_format, kwargs)
+        plain = {"add_generation_prompt": True, "tokenize": False, "tools": None, "documents": None}
+        kwargs = self.template.chat_template_kwargs | plain
+        params = replace(self.template, chat_template_kwargs=kwargs)
         return self.renderer.render_messages(messages, params)[1]
 
 
@@ -163,7 +165,7 @@ class Scene:
                 ImageOps.exif_transpose(image).size,
                 served.tokenizer.decode(tokens[start:stop]),
             )
-            boxes.append(layout(Placeholder(*size, count, text), processor.image_processor))
+            boxes.append(layout(Placeholder(*size, count, text), processor))
             if len(boxes[-1]) != count:
                 raise PTIError(
                     f"sadt: the places of an image's {count} tokens are not known", "sadt"

@@ -1,0 +1,1 @@
+"""`vllm-pti check`: proves steering on one model, with one set of flags, on this machine."""

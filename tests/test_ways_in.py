@@ -39,11 +39,6 @@ def server(model, adapted):
     lora = ["--enable-lora", "--lora-modules", f"adapter={adapted.adapter}"]
     tools = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     more = ["--pti-default", "--enable-scale-out", "--return-tokens-as-token-ids"]
-    # Random weights would write white space for ever.
-    more += [
-        "--structured-outputs-config",
-        '{"backend": "xgrammar", "disable_any_whitespace": true}',
-    ]
     with model.serve(*lora, *tools, *more) as server:
         yield server
 
@@ -106,7 +101,10 @@ def test_a_tool_call(model, server):
     animal = {"type": "object", "properties": {"animal": {"enum": ["cat", "dog"]}}}
     animal |= {"required": ["animal"], "additionalProperties": False}
     tool = {"type": "function", "function": {"name": "pet", "parameters": animal, "strict": True}}
-    fields = {"tools": [tool], "tool_choice": tool, "ignore_eos": False}
+    # Random weights would write white space for ever.
+    words = model.oracle.processor.tokenizer
+    blank = {token: -100 for token in range(len(words)) if words.decode(token).isspace()}
+    fields = {"tools": [tool], "tool_choice": tool, "ignore_eos": False, "logit_bias": blank}
     (choice,) = server.chat(CHAT, max_tokens=100, top_logprobs=2, **fields).choices
     assert choice.message.tool_calls, choice.message
     (call,) = choice.message.tool_calls

@@ -56,7 +56,7 @@ def gather(args: EngineArgs) -> Evidence:
         vectors.save(file := Path(folder, "random"))
         # Data-parallel engines are copies of one another.
         args = replace(args, **engine_args(file), data_parallel_size=1, data_parallel_size_local=1)
-        check_engine(args.create_engine_config())
+        check_engine(replace(args).create_engine_config())  # That changes its arguments.
         try:
             llm = LLM.from_engine_args(args)
         except RuntimeError as error:

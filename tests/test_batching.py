@@ -28,6 +28,7 @@ ENGINES = {
     "V2": (V2, [], True),
     "V2, chunked in a tiny pool": (V2, TIGHT, True),
 }
+QUICK = "V1, chunked in a tiny pool"
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +44,10 @@ def read(oracle):
     return {index: list(oracle.read(CHAT, TEXT, WORDS, MIX[index])) for index in (0, 5)}
 
 
-@pytest.fixture(scope="module", params=ENGINES)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.matrix] * (name != QUICK)) for name in ENGINES],
+)
 def server(request, alone, vectors_file):
     """Plain `vllm serve`, with the documented flags."""
     env, flags, eager = ENGINES[request.param]

@@ -46,13 +46,11 @@ def test_a_real_model_in_its_own_dtype():
     assert (status, faults) == (0, []) and "Steering is right" in output
 
 
-@pytest.mark.each_release
 @pytest.mark.parametrize(
     "family, flags",
     [
-        ("qwen2_vl", ["--dtype", "bfloat16"]),
-        pytest.param("llava", ["--dtype", "bfloat16", "--kv-cache-dtype", "fp8"], marks=matrix),
-        pytest.param("gemma3", ["--pipeline-parallel-size", 2], marks=matrix),
+        pytest.param("qwen2_vl", ["--dtype", "bfloat16"], marks=pytest.mark.each_release),
+        pytest.param("llava_next", ["--pipeline-parallel-size", 2], marks=matrix),
         pytest.param("one_kv_head", ["--tensor-parallel-size", 2], marks=matrix),
     ],
     ids=str,

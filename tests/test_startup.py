@@ -20,6 +20,7 @@ def last_line(log):
     return log.strip().splitlines()[-1]
 
 
+@pytest.mark.matrix
 def test_a_missing_vectors_file(tmp_path):
     log = failure_of("vllm-pti", MODEL, "--vectors", tmp_path / "absent.safetensors")
     assert "absent.safetensors does not exist" in last_line(log)
@@ -31,6 +32,7 @@ def test_a_wrong_shaped_vectors_file(tmp_path):
     assert f"has shape [32, 5, 64], but {MODEL} has [30, 3, 64]" in last_line(log)
 
 
+@pytest.mark.matrix
 def test_a_truncated_vectors_file(tmp_path, vectors_file):
     (tmp_path / "cut").write_bytes(vectors_file.read_bytes()[:-100])
     log = failure_of("vllm-pti", MODEL, "--vectors", tmp_path / "cut")
@@ -43,6 +45,7 @@ def test_a_model_without_vectors_says_how_to_make_them(tmp_path, oracle):
     assert f"`vllm-pti extract {tmp_path / 'my-model'} --coco DIR -o FILE`" in last_line(log)
 
 
+@pytest.mark.matrix
 def test_a_plugin_that_fails_to_import(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys; sys.modules['vllm_pti.server.ticket'] = None"
@@ -52,6 +55,7 @@ def test_a_plugin_that_fails_to_import(tmp_path):
     assert "`pti` endpoint plugin failed to load: ModuleNotFoundError" in log
 
 
+@pytest.mark.matrix
 def test_the_plugin_without_the_engine_hooks():
     log = failure_of("vllm", MODEL, *FLAGS, "--enforce-eager", env={"VLLM_PLUGINS": "pti"})
     assert f"Steering needs {' '.join(HOOK_FLAGS[:2])}" in log

@@ -10,8 +10,7 @@ from photos import ask
 from servers import BIN, HAS_V1, TESTS, TWO_WORKERS, V1, V2, with_paths
 from tiny import CHAT, PTI
 
-pytestmark = pytest.mark.each_release
-matrix = pytest.mark.matrix
+matrix, each_release = pytest.mark.matrix, pytest.mark.each_release
 
 RUNNERS = {"V1": V1, "V2": V2} if HAS_V1 else {"V2": V2}
 LAYOUTS = {
@@ -20,13 +19,17 @@ LAYOUTS = {
     "pipeline": ("llava", ["--pipeline-parallel-size", 2]),
     "pipeline with windows": ("gemma3", ["--pipeline-parallel-size", 2]),
 }
-QUICK = {("replicated heads", "V1"), ("pipeline", "V2")}
+MARKS = {
+    ("replicated heads", "V1"): [],
+    ("replicated heads", "V2"): [matrix, each_release],
+    ("pipeline with windows", "V2"): [matrix, each_release],
+}
 
 
 @pytest.mark.parametrize(
     "layout, runner",
     [
-        pytest.param(layout, runner, marks=[matrix] * ((layout, runner) not in QUICK))
+        pytest.param(layout, runner, marks=MARKS.get((layout, runner), matrix))
         for layout in LAYOUTS
         for runner in RUNNERS
     ],
@@ -44,6 +47,7 @@ def test_two_workers(tiny, layout, runner):
 
 
 @matrix
+@each_release
 def test_two_engines(tiny):
     model, flags = tiny("llava"), ["--data-parallel-size", 2]
     with model.serve(*flags, env=TWO_WORKERS) as server:
@@ -70,6 +74,7 @@ CpuPlatform.check_and_update_config = staticmethod(keep_async)
 
 
 @matrix
+@each_release
 def test_async_scheduling(tiny, tmp_path):
     """As on a GPU, the step with the edit is queued before the one before it has ended."""
     model, env = tiny("llava"), V2
@@ -121,6 +126,7 @@ def test_compiled_from_a_cold_cache_and_a_warm_one(tiny, runner, tmp_path):
 @pytest.mark.parametrize(
     "runner", [pytest.param(runner, marks=[matrix] * (runner == "V1")) for runner in RUNNERS]
 )
+@each_release
 def test_a_users_logits_processor_sees_steered_logits(tiny, runner):
     model, env = tiny("llava"), with_paths(RUNNERS[runner], TESTS)
     with model.serve("--logits-processors", f"odd_tokens:For{runner}", env=env) as server:

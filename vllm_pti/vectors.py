@@ -41,7 +41,7 @@ class Vectors:
         return self.directions.shape[1:]
 
     def scaled(self, strengths: Strengths) -> np.ndarray:
-        """Directions that do at λ = 1 what these do at `strengths`."""
+        """Directions that do at λ = 1 what these do at `strengths`, if none is negative."""
         return np.array(strengths.values(), np.float32).reshape(4, 1, 1, 1) * self.directions
 
     def describe(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from vllm_pti.vectors import Metadata, Vectors, unit_heads
 QUESTION = "Describe this image. " + "Say what you see, and where it is. " * 14
 PLAIN = Strengths.both(0.0, 0.0)
 STEERED = Strengths(lambda_k_img=0.3, lambda_v_img=0.9, lambda_k_txt=0.5, lambda_v_txt=0.7)
-OPPOSED = Strengths(lambda_k_img=-0.2, lambda_v_img=-0.8, lambda_k_txt=-0.6, lambda_v_txt=-1.0)
+OTHER = Strengths(lambda_k_img=0.8, lambda_v_img=0.1, lambda_k_txt=0.1, lambda_v_txt=2.0)
 
 Rows = dict[str, Tensor]  # One rank's, as the worker gives them.
 Answer = tuple[Strengths, RequestOutput]
@@ -86,5 +86,5 @@ def question(llm: LLM, vectors: Vectors) -> Evidence:
         evidence.rows[strengths] = list(map(load, llm.collective_rpc("pti_edited_rows")))
         llm.reset_prefix_cache()
         evidence.alone += answers(strengths)
-    evidence.together = answers(OPPOSED, PLAIN, STEERED, STEERED) + answers(PLAIN)
+    evidence.together = answers(OTHER, PLAIN, STEERED, STEERED) + answers(PLAIN)
     return evidence

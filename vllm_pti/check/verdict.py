@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from vllm_pti.check.evidence import OPPOSED, PLAIN, QUESTION, STEERED, Answer, Evidence, picture
+from vllm_pti.check.evidence import OTHER, PLAIN, QUESTION, STEERED, Answer, Evidence, picture
 from vllm_pti.engine.layers import FP8
 from vllm_pti.errors import PTIError
 from vllm_pti.formula import edited
 from vllm_pti.local_model import LocalModel
 from vllm_pti.strengths import Strengths
+
+STOCK = "Plain logits, against transformers"
 
 
 class Finding(NamedTuple):
@@ -73,7 +75,7 @@ class Reference:
         top = [(at, token, one.logprob) for at, step in steps for token, one in step.items()]
         at, tokens, logprobs = map(torch.tensor, zip(*top, strict=True))
         errors = {}
-        for strengths in (PLAIN, STEERED, OPPOSED):
+        for strengths in (PLAIN, STEERED, OTHER):
             inputs = opened.inputs(self.directions(strengths).to(opened.rows.device))
             theirs = self.local.model(**inputs).logits[0].log_softmax(-1, torch.float32).cpu()
             errors[strengths] = float((theirs[at, tokens] - logprobs).abs().mean())
@@ -93,7 +95,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         return max(each, key=lambda found: (not found.passed, found.error))
 
     plain, steered = evidence.alone
-    yield (stock := worst("Plain logits, against transformers", [plain], 0.02 + 32 * reference.eps))
+    yield (stock := worst(STOCK, [plain], 0.02 + 32 * reference.eps))
     noise = 0.002 + 4 * min(stock.error, stock.limit)
     yield worst("Steered logits, against transformers", [steered], noise)
     yield worst("Mixed requests on one cached image", evidence.together, noise)

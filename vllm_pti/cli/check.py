@@ -17,13 +17,15 @@ def check(vllm_args: tuple[str, ...]) -> None:
     from vllm import EngineArgs
 
     from vllm_pti.check.evidence import gather
-    from vllm_pti.check.verdict import findings
+    from vllm_pti.check.verdict import STOCK, findings
 
     found = list(findings(gather(EngineArgs.from_cli_args(args))))
     click.echo()
     for one in found:
         verdict = "ok" if one.passed else "FAULT"
         click.echo(f"{verdict:6}{one.name:38}error {one.error:.5f}, limit {one.limit:.5f}")
+    if any(one.name == STOCK and not one.passed for one in found):
+        raise click.ClickException("Unsteered, vLLM differs from transformers: nothing is proved.")
     if not all(one.passed for one in found):
         raise click.ClickException(f"Do not steer {args.model} with these flags on this machine.")
     click.echo(f"Steering is right for {args.model} with these flags on this machine.")

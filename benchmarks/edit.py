@@ -1,4 +1,4 @@
-"""Times the copy and edit of images in a paged KV cache. It needs torch and Triton, not vLLM.
+"""Times the copy and edit of images in a paged KV cache. It needs torch, and Triton or numba.
 
     python -m benchmarks.edit
 
@@ -76,7 +76,7 @@ def measure(model: str, images: int) -> None:
         if path == "torch":
             cache.kernel = None
         device, host = milliseconds(lambda: cache.edit(jobs))
-        if cache.kernel:
+        if cache.kernel and GPU:
             torch.cuda.set_sync_debug_mode("error")
             cache.edit(jobs)
             torch.cuda.set_sync_debug_mode("default")

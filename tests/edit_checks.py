@@ -38,11 +38,13 @@ def check_edit(layers, write, use_kernel=False):
     directions[1, 0, 0, 0, 0] = 0
     cache = PagedCache(layers, directions, write)
     assert torch.equal(contents(), before)
-    cache.kernel = None
-    if use_kernel:
-        from vllm_pti.edit_kernel import EditKernel
+    if not use_kernel:
+        cache.kernel = None
+    elif not cache.kernel:  # The GPU's, interpreted.
+        assert HAS_KERNEL
+        from vllm_pti.gpu_kernel import GPUKernel
 
-        cache.kernel = EditKernel(layers, cache.directions)
+        cache.kernel = GPUKernel(layers, cache.directions)
 
     jobs = Jobs(
         source=np.array([2, 2, 3, 7]),
@@ -66,6 +68,7 @@ def check_edit(layers, write, use_kernel=False):
             rows[layer, kv, target * block_size + row, head] = x
     expected = store()
     torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+    assert (actual - expected).norm() < TOLERANCE[dtype] / 4 * expected.norm()
     assert torch.equal(actual[:, [0, 2, 4, 7]], before[:, [0, 2, 4, 7]])
     assert not torch.equal(actual[:, 3], before[:, 3])
 

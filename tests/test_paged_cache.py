@@ -1,5 +1,6 @@
 """The formula and the cache edit. These need torch alone, and use a GPU where there is one."""
 
+import numpy as np
 import pytest
 import torch
 from edit_checks import BLOCKS, DEVICE, HAS_KERNEL, HEADS, LAYERS, check_edit, run_interpreted
@@ -8,7 +9,7 @@ from reference import turn
 
 from vllm_pti import paged_cache
 from vllm_pti.formula import steer
-from vllm_pti.paged_cache import PagedCache
+from vllm_pti.paged_cache import Jobs, PagedCache
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -47,6 +48,26 @@ def test_a_step_that_cancels_the_row_stays_finite():
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_edit_in_the_cpu_layout(dtype):
     check_edit(*cpu_cache(LAYERS, BLOCKS, HEADS, 32, 16, dtype))
+
+
+@pytest.mark.parametrize("block_size, dim", [(8, 64), (48, 80), (32, 128)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_cpu_kernel(block_size, dim, dtype):
+    check_edit(*cpu_cache(LAYERS, BLOCKS, HEADS, block_size, dim, dtype), use_kernel=True)
+
+
+def test_the_cpu_kernel_rounds_as_torch_does_and_keeps_the_bits_of_other_rows():
+    layers, write = cpu_cache(LAYERS, BLOCKS, HEADS, 32, 64, torch.bfloat16)
+    write(0, *torch.full((2, 1, HEADS, 64), torch.nan), torch.tensor([32 + 31]))
+    cache = PagedCache(layers, torch.randn(1, 2, LAYERS, 2, HEADS, 64) / 8, write)
+    rows, strengths = np.arange(32)[None] < 16, np.full((1, 2, 2), 0.4, np.float32)
+    for target in (2, 3):
+        cache.edit(Jobs(*np.array([[1], [target], [0], [3]]), rows, strengths))
+        cache.kernel = None
+    source, ours, theirs = (cache.read(0, torch.tensor([block])) for block in (1, 2, 3))
+    torch.testing.assert_close(ours[:, :, 16:], source[:, :, 16:], atol=0, rtol=0, equal_nan=True)
+    unrounded = torch.arange(16) != 3  # The kernel does not round between a row's two edits.
+    assert (ours == theirs)[:, :, :16][:, :, unrounded].float().mean() > 0.999
 
 
 def test_edit_in_several_chunks(monkeypatch):

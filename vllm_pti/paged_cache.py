@@ -47,19 +47,28 @@ class PagedCache:
         # One more file, for the round trip: a user's directions may be too small to show a fault.
         own = torch.randn(directions[:1].shape, generator=torch.Generator().manual_seed(1))
         self.directions = torch.cat([directions, normalize(own, dim=-1)]).to(self.device)
-        self.kernel: Callable[[Jobs], None] | None = None
 
         # vLLM may have put memory behind no block but the first yet.
         saved = [layer[0].clone() for layer in self.layers]
         self.offsets = self._probe(write)
         self.inverse = self.offsets.argsort()
-        if self.device.type == "cuda" and self.dtype.itemsize > 1 and self.holds_plain_rows():
-            from vllm_pti.edit_kernel import EditKernel
-
-            self.kernel = EditKernel(layers, self.directions)
+        self.kernel = self._kernel(layers)
         self._check(write)
         for layer, block in zip(self.layers, saved, strict=True):
             layer[0] = block
+
+    def _kernel(self, layers: Sequence[Tensor]) -> Callable[[Jobs], None] | None:
+        """The device's own, if it takes this cache. Torch's operators take any, in more time."""
+        if self.device.type == "cuda" and self.dtype.itemsize > 1 and self.holds_plain_rows():
+            from vllm_pti.gpu_kernel import GPUKernel
+
+            return GPUKernel(layers, self.directions)
+        if self.device.type == "cpu":
+            from vllm_pti.cpu_kernel import CPUKernel
+
+            if CPUKernel.takes(layers, self.offsets.view(self.rows_shape)):
+                return CPUKernel(layers, self.directions)
+        return None
 
     def edit(self, jobs: Jobs) -> None:
         """Writes each source block, steered, to its target."""

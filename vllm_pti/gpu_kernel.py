@@ -70,7 +70,7 @@ def edit(
     tl.store(values + tl.load(job + 1).to(tl.int64) * STRIDES[0], x, inside)
 
 
-class EditKernel:
+class GPUKernel:
     """For layers with equal strides, whose rows are a key and then a value.
 
     Only the grid depends on the jobs, so it compiles once. It never waits for the device.

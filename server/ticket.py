@@ -4,6 +4,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
+from secrets import token_hex
 from typing import Any
 
 from vllm import SamplingParams
@@ -23,6 +24,7 @@ class Ticket:
     steerable: bool = True  # False on a route that could not say how it was steered.
     has_image: list[bool] = field(default_factory=list)  # For each conversation.
     orders: dict[tuple[int, ...], Order] = field(default_factory=dict)  # By prompt.
+    secret: str = field(default_factory=token_hex)
 
     def note(self, prompt: dict[str, Any], opening: list[int] | None = None) -> None:
         """`opening` is the prompt up to the assistant's turn, if it goes on into that."""
@@ -43,9 +45,10 @@ class Ticket:
                 'use /v1/chat/completions, or send "pti": false',
                 "pti",
             )
-        # Beam search sends ever longer prompts, of a request that has only one.
-        last = next(reversed(self.orders.values()))
-        return self.orders.get(tuple(prompt["prompt_token_ids"]), last).attach(params)
+        if not (order := self.orders.get(tuple(prompt["prompt_token_ids"]))):
+            # Beam search sends ever longer prompts, of a request that has only one.
+            order = next(reversed(self.orders.values())).model_copy(update={"search": self.secret})
+        return order.attach(params)
 
     def report(self) -> dict[str, Any]:
         """The response's `pti` field."""

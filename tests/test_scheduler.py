@@ -67,22 +67,23 @@ def build(config, blocks, windows, **settings):
     )
 
 
-def random_request(rng, number):
+def random_request(rng, number, is_beam):
     """Prompts are drawn from so few pieces that they share long prefixes."""
     tokens, images = [1] * rng.choice([1, 15]), []
-    for image in rng.choices([100, 200], k=rng.choice([0, 1, 1, 1, 2])):
+    pictures = rng.choices([100, 200], k=rng.choice([0, 1, 1, 1, 2]))
+    for image in [100] if is_beam else pictures:
         position = PlaceholderRange(len(tokens), len(IS_EMBED), IS_EMBED)
         images.append(MultiModalFeatureSpec(None, "image", str(image), position))
         tokens += [image] * len(IS_EMBED)
-    tokens += [2] * rng.randrange(20)
-    length, strength = len(tokens), rng.choice([0, 1, 2, 3])
-    tokens += [ANSWER_TOKEN] * rng.choice([0, 0, 20])
+    tokens += [2] * (rng.choice([3, 14]) if is_beam else rng.randrange(20))
+    length, strength = len(tokens), rng.choice([1, 2] if is_beam else [0, 1, 2, 3])
+    tokens += [ANSWER_TOKEN] * rng.choice([12, 20, 30] if is_beam else [0, 0, 20])
+    search = rng.choice(["a", "b"]) if is_beam else None
 
-    params = SamplingParams(max_tokens=rng.randrange(1, 30), ignore_eos=True)
+    params = SamplingParams(max_tokens=1 if is_beam else rng.randrange(1, 30), ignore_eos=True)
     if strength:
-        order = Order(
-            vectors="default", strengths=Strengths.both(strength, 0), prompt_length=length
-        )
+        strengths = Strengths.both(strength, 0)
+        order = Order(vectors="default", strengths=strengths, prompt_length=length, search=search)
         params = order.attach(params)
     request = Request(
         str(number),
@@ -104,7 +105,8 @@ def random_request(rng, number):
             return tokens[: position + 1], [], None
         edits = [("text", strength)] * (position == length - 2)
         edits += [("image", strength)] * (position in image_rows)
-        return tokens[: position + 1], edits, (strength, length) if position >= length - 1 else None
+        under = strength, length, search
+        return tokens[: position + 1], edits, under if position >= length - 1 else None
 
     return request, row
 
@@ -141,6 +143,8 @@ class Ledger:
             self.tables[new.req_id] = list(new.block_ids[self.group])
             starts[new.req_id] = new.num_computed_tokens
             self.events["hit"] += new.num_computed_tokens > 0
+            plan = self.scheduler.manager.plans.get(new.req_id)
+            self.events["beam"] += bool(plan and new.num_computed_tokens > plan.boundary)
         for index, name in enumerate(cached.req_ids):
             kept = [] if name in cached.resumed_req_ids else self.tables[name]
             added = cached.new_block_ids[index]
@@ -162,7 +166,7 @@ class Ledger:
                 due = *self.rows[name](position, last), self.group
                 assert self.slots.get(slot) == due, f"request {name} reads a wrong row"
                 block = self.blocks[slot // BLOCK]
-                if due[1] or due[2]:
+                if (due[1] or due[2]) and not self.scheduler.manager.plans[name].search:
                     assert block.ref_cnt <= 1 and block.block_hash is None
         names = list(starts)
         sampled = [
@@ -195,8 +199,9 @@ def test_every_request_reads_its_own_rows_and_no_block_leaks(
         slots, rows, in_flight, requests = {}, {}, deque(), []
         ledgers = [Ledger(scheduler, *group, slots, rows) for group in enumerate(windows)]
         for _ in range(5000):
-            while len(requests) < 25 and rng.random() < 0.4:
-                request, rows[str(len(requests))] = random_request(rng, len(requests))
+            while len(requests) < 25 and rng.random() < (0.1 if seed % 2 else 0.4):
+                number, is_beam = len(requests), seed % 2 and rng.random() < 0.8
+                request, rows[str(number)] = random_request(rng, number, is_beam)
                 requests.append(request)
                 scheduler.add_request(request)
             if requests and rng.random() < 0.03:
@@ -214,4 +219,4 @@ def test_every_request_reads_its_own_rows_and_no_block_leaks(
         assert scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == blocks - 1
         assert not scheduler.manager.plans
         events += ledgers[0].events
-    assert events.keys() == {"hit", "copied", "in place", "preempted"}
+    assert events.keys() == {"hit", "beam", "copied", "in place", "preempted"}

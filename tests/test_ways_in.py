@@ -9,8 +9,8 @@ import torch
 from checkpoints import add_adapter
 from oracle import TOKENS, FamilyOracle
 from photos import DESCRIBE, MODEL, ask, image_part, turn_by
-from servers import to_answer
-from tiny import CHAT, PTI
+from servers import BLOCK_SIZE, to_answer
+from tiny import CHAT, OTHER, PTI
 
 pytestmark = pytest.mark.each_release
 
@@ -62,6 +62,17 @@ def test_beam_search_finds_the_oracles_five_beams(model, server):
     assert [beam.tokens for beam in found] == [tokens for _, tokens in beams]
     totals = [total for total, _ in beams]
     assert [sum(beam.logprobs) for beam in found] == pytest.approx(totals, abs=2e-3)
+
+
+def test_long_beams_go_on_from_their_own_steered_blocks_and_from_no_others(model, server):
+    edits, tokens = server.count("edits"), 3 * BLOCK_SIZE
+    for pti in (PTI, OTHER, PTI):
+        beam = server.answer(CHAT, pti=pti, use_beam_search=True, n=2, max_tokens=tokens)
+        theirs = model.oracle.choices(CHAT, pti, beam.tokens)[range(tokens), beam.tokens]
+        assert beam.logprobs == pytest.approx(theirs.tolist(), abs=2e-3)
+    # A beam is edited only until the block with the prompt's end is full.
+    assert server.count("edits") - edits <= 3 * 2 * (BLOCK_SIZE + 1)
+    assert server.answer(CHAT, pti=False) == model.oracle.answer(CHAT)
 
 
 def assert_follows(model, choice):

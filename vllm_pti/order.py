@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from copy import copy
 from typing import Annotated
 
-from pydantic import Field, StrictInt
+from pydantic import Field, StrictInt, StrictStr
 from vllm import SamplingParams
 from vllm.multimodal.inputs import PlaceholderRange
 
@@ -19,6 +19,8 @@ class Order(Steering):
     prompt_length: StrictInt | None = None
     # Or the number of tokens after those N, for a caller that cannot count an image's tokens.
     answer_length: Annotated[StrictInt, Field(ge=0)] = 0
+    # A secret of one beam search. Its requests go on from each other's steered blocks.
+    search: StrictStr | None = None
 
     def attach(self, params: SamplingParams) -> SamplingParams:
         params = copy(params)

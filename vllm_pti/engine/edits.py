@@ -17,6 +17,7 @@ class Plan:
     strengths: list[float]
     image_spans: list[tuple[int, int]]
     boundary: int  # N-1
+    search: str | None = None  # As in an Order.
 
     @property
     def text_row(self) -> int:

@@ -1,11 +1,12 @@
-"""Keeps steered blocks private: they are never published, and shared ones are copied on write."""
+"""Keeps steered blocks private: shared ones are copied on write, and no other client finds any."""
 
 from copy import copy
+from hashlib import sha256
 from typing import Any, cast
 
 from vllm import SamplingParams
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.kv_cache_utils import BlockHash, KVCacheBlock
 from vllm.v1.request import Request
 
 from vllm_pti.engine.edits import Edit, Plan
@@ -39,12 +40,42 @@ class PTIKVCacheManager(KVCacheManager):
         limits = []
         if plan := self.plans.get(request.request_id):
             limits.append(self._public_tokens(plan))
+            if plan.search and request.request_id not in self.surveys:
+                hit = super().get_computed_blocks(self._in_search(request, plan), *args)
+                if hit[1] > plan.boundary:  # A shorter one is no use: the prompt needs plain rows.
+                    return hit
         if survey := self.surveys.get(request.request_id):
             limits.append(survey.first)
         if limits:
             request = copy(request)  # vLLM leaves a request's last token to compute.
             request._all_token_ids = request._all_token_ids[: min(limits) + 1]
         return super().get_computed_blocks(request, *args)
+
+    def _in_search(self, request: Request, plan: Plan) -> Request:
+        """A copy, in which each block that steering changes has a hash of that search's own."""
+        size, key = self.coordinator.scheduler_block_size, sha256(repr(plan).encode()).digest()
+        parts, edited = size // self.block_pool.hash_block_size, set(plan.blocks(size))
+        last, request = max(edited), copy(request)
+        request.block_hashes = [
+            BlockHash(key + plain) if index // parts in edited or index // parts > last else plain
+            for index, plain in enumerate(request.block_hashes)
+        ]
+        return request
+
+    def finish(self, request: Request) -> None:
+        """A beam leaves its blocks to the next ones, which would otherwise compute them again."""
+        plan = self.plans.pop(request.request_id, None)
+        tokens = min(request.num_computed_tokens, request.num_prompt_tokens)
+        if not (plan and plan.search and self.enable_caching and tokens > plan.boundary):
+            return
+        request = self._in_search(request, plan)
+        for group, manager in enumerate(self.coordinator.single_type_managers):
+            size, blocks = manager.block_size, manager.req_to_blocks[request.request_id]
+            for index, block in enumerate(blocks[: tokens // size]):
+                if block.block_hash is None:
+                    self.block_pool.cache_full_blocks(
+                        request, blocks, index, index + 1, size, group
+                    )
 
     def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:
         if plan := self.plans.get(request.request_id):

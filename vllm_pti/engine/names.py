@@ -18,9 +18,10 @@ NAMES = {
     "KV cache manager": "allocate_slots cache_blocks get_computed_blocks get_block_ids "
     "coordinator.scheduler_block_size coordinator.single_type_managers "
     "block_pool.is_block_writable block_pool.evict_blocks block_pool.get_new_blocks "
-    "block_pool.free_blocks block_pool.get_num_free_blocks",
+    "block_pool.free_blocks block_pool.get_num_free_blocks "
+    "block_pool.cache_full_blocks block_pool.hash_block_size enable_caching",
     "KV cache group's manager": "req_to_blocks block_size",
-    "request": "_all_token_ids mm_features resumable",
+    "request": "_all_token_ids block_hashes mm_features resumable",
     "worker class": "execute_model initialize_from_config sample_tokens",
     "runner V1": "input_batch.generators discard_request_mask.np "
     "cudagraph_dispatcher.keys_initialized",

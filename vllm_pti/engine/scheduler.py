@@ -73,6 +73,7 @@ class PTIScheduler(Scheduler):
             strengths=order.strengths.values(),
             image_spans=image_spans(images),
             boundary=order.boundary(request.num_prompt_tokens, images),
+            search=order.search,
         )
 
     def _reserve_prefill_lookahead(
@@ -126,7 +127,7 @@ class PTIScheduler(Scheduler):
         return outputs
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        self.manager.plans.pop(request.request_id, None)
+        self.manager.finish(request)
         self.surveys.pop(request.request_id, None)
         return super()._free_request(request, *args, **kwargs)
 

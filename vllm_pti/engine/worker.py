@@ -1,5 +1,6 @@
 """Edits the KV cache before a step's forward pass, outside compiled code and CUDA graphs."""
 
+import time
 from collections import Counter
 from typing import Any
 
@@ -50,7 +51,9 @@ class PTIWorker(Worker):
     @with_stack_room
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         if edits := getattr(scheduler_output, "pti_edits", None):
+            started = time.perf_counter_ns()
             self._apply(edits)
+            self.counts["edit_ns"] += time.perf_counter_ns() - started
         if self.readings.unfinished:
             self.readings.drop(scheduler_output.finished_req_ids)
         if chunks := getattr(scheduler_output, "pti_chunks", None):
@@ -98,5 +101,5 @@ class PTIWorker(Worker):
         return edited_rows(self.vllm_config, self.groups, self.last_edit)
 
     def pti_counts(self) -> dict[str, int]:
-        """Edits and blocks since start-up, and the readings now held, for `collective_rpc`."""
+        """Edits, their time and their blocks since start-up, and the readings now held."""
         return dict(self.counts, readings=len(self.readings))

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from vllm_pti.cli.bench import bench
 from vllm_pti.cli.check import check
 from vllm_pti.cli.evaluate import evaluate
 from vllm_pti.cli.serve import serve
@@ -20,7 +21,9 @@ class Group(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=Group, commands=[serve, check, extract, calibrate, import_, inspect, evaluate])
+@click.group(
+    cls=Group, commands=[serve, check, extract, calibrate, import_, inspect, evaluate, bench]
+)
 @click.version_option(package_name="vllm-pti")
 def main() -> None:
     """Steer vision-language models on vLLM away from objects that are not in the picture."""

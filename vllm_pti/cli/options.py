@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
@@ -33,6 +34,12 @@ def writable(context: click.Context, option: click.Parameter, path: Path) -> Pat
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise click.BadParameter(f"{path.parent} is not a folder that can be written to")
     return path
+
+
+def unwind_on_signals() -> None:
+    """So that a command that is ended leaves no server behind."""
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
 
 
 def load_data(coco: Path, synonyms: Path | None) -> tuple["Dataset", "ObjectWords"]:

@@ -1,7 +1,6 @@
 """The commands that make and read vectors files."""
 
 import json
-import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from vllm_pti.cli.options import (
     model_options,
     output_option,
     synonyms_option,
+    unwind_on_signals,
 )
 
 if TYPE_CHECKING:
@@ -124,8 +124,7 @@ def calibrate(
 
     from vllm_pti.calibration.calibrate import Calibration, Recipe
 
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # Unwind, so that no server is left behind.
-        signal.signal(ending, signal.default_int_handler)
+    unwind_on_signals()
     work = output.with_name(f"{output.name}.work")
     vectors = Calibration(Recipe(**recipe), dataset, words, work, list(vllm_flags)).run()
     vectors.save(output)

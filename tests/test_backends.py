@@ -18,7 +18,7 @@ from triton.runtime import interpreter
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.ops import triton_reshape_and_cache_flash as ops
 from vllm.v1.kv_cache_interface import (
-    FullAttentionSpec,
+    AttentionSpec,
     KVCacheTensor,
     compute_layout_strides,
     create_kv_cache_views,
@@ -61,9 +61,7 @@ def without_a_gpu(monkeypatch):
 def vllm_cache(backend, layout, cache_dtype, split=1):
     """Its layers have scales of their own, and begin part of the way into their buffer."""
     dtype = torch.uint8 if cache_dtype == "fp8" else torch.float16
-    spec = FullAttentionSpec(
-        block_size=BLOCK * split, num_kv_heads=HEADS, head_size=DIM, dtype=dtype
-    )
+    spec = AttentionSpec(block_size=BLOCK * split, num_kv_heads=HEADS, head_size=DIM, dtype=dtype)
     blocks, offset = BLOCKS // split, 256
     size = offset + LAYERS * blocks * spec.page_size_bytes
     strides = compute_layout_strides(spec, blocks, LAYERS, layout)

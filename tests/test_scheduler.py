@@ -15,14 +15,10 @@ from servers import HAS_V1
 from vllm import EngineArgs, SamplingParams
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.kv_cache_interface import (
-    FullAttentionSpec,
-    KVCacheConfig,
-    KVCacheGroupSpec,
-    SlidingWindowSpec,
-)
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -48,20 +44,25 @@ def config(vectors_file):
     return args.create_engine_config()
 
 
+def cache_group(window):
+    shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    slides = {"sliding_window": window} if window else {}
+    if HAS_V1:
+        spec = kv.SlidingWindowSpec if window else kv.FullAttentionSpec
+        return kv.KVCacheGroupSpec([str(window)], spec(**shape, **slides))
+    manager = SlidingWindowManager if window else FullAttentionManager
+    layer = manager.layer_config(kv.AttentionSpec(**shape), **slides)
+    return kv.KVCacheGroup.from_layers({str(window): layer})
+
+
 def build(config, blocks, windows, **settings):
     config = copy(config)
     config.cache_config.num_gpu_blocks = blocks
     for name, value in settings.items():
         setattr(config.scheduler_config, name, value)
-    shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
-    specs = [
-        SlidingWindowSpec(**shape, sliding_window=window) if window else FullAttentionSpec(**shape)
-        for window in windows
-    ]
-    cache = KVCacheConfig(blocks, [], [KVCacheGroupSpec([str(spec)], spec) for spec in specs])
     return PTIScheduler(
         vllm_config=config,
-        kv_cache_config=cache,
+        kv_cache_config=kv.KVCacheConfig(blocks, [], list(map(cache_group, windows))),
         structured_output_manager=StructuredOutputManager(config),
         block_size=BLOCK,
     )

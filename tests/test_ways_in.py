@@ -9,7 +9,7 @@ import torch
 from checkpoints import add_adapter
 from oracle import TOKENS, FamilyOracle
 from photos import DESCRIBE, MODEL, ask, image_part, turn_by
-from servers import BLOCK_SIZE, to_answer
+from servers import BLOCK_SIZE, HAS_V1, to_answer
 from tiny import CHAT, OTHER, PTI
 
 pytestmark = pytest.mark.each_release
@@ -64,6 +64,7 @@ def test_beam_search_finds_the_oracles_five_beams(model, server):
     assert [sum(beam.logprobs) for beam in found] == pytest.approx(totals, abs=2e-3)
 
 
+@pytest.mark.skipif(not HAS_V1, reason="minutes under Triton's interpreter")
 def test_long_beams_go_on_from_their_own_steered_blocks_and_from_no_others(model, server):
     edits, tokens = server.count("edits"), 3 * BLOCK_SIZE
     for pti in (PTI, OTHER, PTI):
@@ -91,6 +92,7 @@ def assert_follows(model, choice):
     assert max(errors(PTI)) < 2e-3 and max(errors(None)) > 0.1
 
 
+@pytest.mark.skipif(not HAS_V1, reason="0.32's CPU operators lack the one that 0.36 samples with")
 def test_nucleus_sampling_draws_from_the_steered_nucleus(model, server):
     (choice,) = server.chat(CHAT, temperature=1, top_p=0.1, seed=1, top_logprobs=2).choices
     assert_follows(model, choice)

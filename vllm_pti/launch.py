@@ -24,14 +24,13 @@ def enable_plugin() -> None:
 def read_flags(vllm_args: list[str]) -> tuple[Any, Namespace]:
     """vLLM's `serve` command, and its arguments with the hooks among them."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # As the `vllm` command does.
     check_version()
 
     from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
     from vllm.logger import configure_logging_from_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    cli_env_setup()
     command, parser = ServeSubcommand(), FlexibleArgumentParser()
     subparser = command.subparser_init(parser.add_subparsers(dest="subparser"))
     subparser.set_defaults(model=DEFAULT_MODEL, host="127.0.0.1", **HOOKS)

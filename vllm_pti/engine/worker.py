@@ -46,7 +46,8 @@ class PTIWorker(Worker):
             for index, group in enumerate(kv_cache_config.kv_cache_groups):
                 if names := group.layer_names:
                     cache = open_cache(self.vllm_config, names, files)
-                    self.groups[index] = Group(names, group.kv_cache_spec.block_size, cache)
+                    size = getattr(group, "kv_cache_spec", group).block_size  # 0.36 has no spec.
+                    self.groups[index] = Group(names, size, cache)
 
     @with_stack_room
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:

@@ -14,7 +14,8 @@ from pycocotools import mask as rle
 from pydantic import BaseModel, BeforeValidator, FiniteFloat, NonNegativeInt
 
 from vllm_pti.errors import PTIError
-from vllm_pti.files import Folder, read_image, read_json
+from vllm_pti.files import Folder, read_json
+from vllm_pti.images import read_image
 
 Id = Annotated[str, BeforeValidator(str)]
 # Label Studio writes null, and CVAT 0, for an image that it did not open.

@@ -6,8 +6,6 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from PIL import Image, ImageOps
-
 from vllm_pti.errors import Model, PTIError, parse
 
 
@@ -46,19 +44,6 @@ def read_json_lines(model: type[Model], path: Path) -> list[Model]:
         except json.JSONDecodeError as error:
             raise PTIError(f"{path}, line {number}, is not one JSON object: {error.msg}") from None
     return rows
-
-
-def read_image(path: Path) -> Image.Image:
-    """Upright, and on white where it is transparent, as vLLM reads a request's image."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode == "I;16":  # Pillow would clip 16-bit grey to white.
-                image = image.point(lambda value: value / 257)
-            image = image.convert("RGBA")
-    except (OSError, Image.DecompressionBombError) as error:
-        raise PTIError(f"Image {path} cannot be read: {error}") from None
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
 class Folder:

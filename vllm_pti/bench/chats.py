@@ -13,7 +13,7 @@ from PIL import Image
 from vllm_pti.bench.workloads import Workload
 from vllm_pti.contrasts import PROMPT
 from vllm_pti.errors import PTIError
-from vllm_pti.files import read_image
+from vllm_pti.images import read_image
 
 SIDE, LARGE_SIDE = 448, 1344
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")

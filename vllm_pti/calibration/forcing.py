@@ -10,7 +10,7 @@ from torch.func import functional_call
 from vllm_pti.calibration.lessons import Lesson
 from vllm_pti.calibration.loss import Weights, loss
 from vllm_pti.calibration.marks import Marker, Marks
-from vllm_pti.files import read_image
+from vllm_pti.images import read_image
 from vllm_pti.local_model import LocalModel, Opened
 from vllm_pti.words import ObjectWords
 

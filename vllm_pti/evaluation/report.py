@@ -19,7 +19,8 @@ from vllm_pti.evaluation.benchmark import Answer, Benchmark, Question
 from vllm_pti.evaluation.endpoint import Identity
 from vllm_pti.evaluation.runner import FORMAT_VERSION, Answers, Protocol
 from vllm_pti.evaluation.scores import Estimate, Score
-from vllm_pti.files import read_image, write_atomically
+from vllm_pti.files import write_atomically
+from vllm_pti.images import read_image
 
 SHOWN_IMAGES = 200
 THUMBNAIL = 240

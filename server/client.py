@@ -16,11 +16,19 @@ from vllm_pti.errors import PTIError
 from vllm_pti.order import KEY
 from vllm_pti.sadt.probe import COLLECT, PROBE_KEY
 
+from .identity import Identities
+from .metrics import WorkerCounts
 from .ticket import bad_request, current_ticket
 
 
 class NotingRenderer(BaseRenderer):
     """Tells the request's ticket of each chat's prompt."""
+
+    identities: Identities
+
+    async def process_for_engine_async(self, prompt: Any, *args: Any, **kwargs: Any) -> Any:
+        named: Any = self.identities.by_content(prompt)
+        return await super().process_for_engine_async(named, *args, **kwargs)
 
     async def render_chat_async(
         self, conversations: Any, chat_params: ChatParams, *args: Any, **kwargs: Any
@@ -56,6 +64,7 @@ class NotingRenderer(BaseRenderer):
 
 class SteeringClient(AsyncLLM):
     is_v2: bool
+    worker_counts: WorkerCounts
 
     @classmethod
     def adopt(cls, client: Any) -> "SteeringClient":
@@ -65,6 +74,9 @@ class SteeringClient(AsyncLLM):
             stock = type(instance)
             instance.__class__ = type(stock.__name__, (mixin, stock), {})
         client.is_v2 = uses_v2(client.vllm_config)
+        client.worker_counts = WorkerCounts(client)
+        algorithm = client.model_config.get_multimodal_config().mm_hasher_algorithm
+        client.renderer.identities = Identities(algorithm)
         return cast(SteeringClient, client)
 
     def generate(self, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +91,7 @@ class SteeringClient(AsyncLLM):
         except PTIError as error:
             forget_media(self.renderer, [prompt])
             raise bad_request(error) from None
-        return super().generate(prompt, sampling_params, *args, **kwargs)
+        return self.generate_as_given(prompt, sampling_params, *args, **kwargs)
 
     def with_bad_words(self, params: SamplingParams) -> SamplingParams:
         """vLLM tokenises them only later."""
@@ -87,16 +99,19 @@ class SteeringClient(AsyncLLM):
             (params := copy(params)).update_from_tokenizer(self.renderer.get_tokenizer())
         return params
 
-    def generate_as_given(self, *args: Any, **kwargs: Any) -> Any:
-        """For a check's own calls, which carry their orders and probes."""
-        return super().generate(*args, **kwargs)
+    def generate_as_given(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        """For a check's own calls too, which carry their orders and probes."""
+        if KEY in (params.extra_args or ()):
+            self.worker_counts.expect()
+        return super().generate(prompt, params, *args, **kwargs)
+
+    async def ask_workers(self, method: str, *args: Any) -> list[list[Any]]:
+        """By engine and rank. `collective_rpc` hears only the first engine."""
+        core: Any = self.engine_core
+        return await core.call_utility_all_async("collective_rpc", method, None, args)
 
     async def readings(self, probe_id: str) -> Iterable[bytes | None]:
-        """From each rank of each engine. `collective_rpc` hears only the first engine."""
-        core: Any = self.engine_core
-        return chain(
-            *await core.call_utility_all_async("collective_rpc", COLLECT, None, (probe_id,))
-        )
+        return chain(*await self.ask_workers(COLLECT, probe_id))
 
 
 def forget_media(renderer: BaseRenderer, prompts: Iterable[Any]) -> None:

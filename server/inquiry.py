@@ -18,6 +18,7 @@ from vllm_pti.sadt.report import Report
 from vllm_pti.sadt.scene import TOKENIZATION, Call, Result, Scene, Steps, T, advance
 
 from .client import SteeringClient, forget_media
+from .metrics import count_check, count_repair
 
 logger = init_logger("vllm.vllm_pti.server")
 
@@ -34,16 +35,17 @@ class Inquiry:
     work: Counter[str] = field(default_factory=Counter)  # Tokens that are not in the response.
 
     async def of_text(self, text: str) -> Report:
-        return await self._run(detect(self.scene, text, None, self.check))
+        return count_check(await self._run(detect(self.scene, text, None, self.check)))
 
     async def of_answer(self, index: int, text: str | None, tokens: list[int]) -> Report:
         if index in self.repairs:
             return self.repairs[index]
         steps = detect(self.scene, text or "", tokens, self.check)
         try:
-            return await self._run(or_unchecked(steps, self.check))
+            report = await self._run(or_unchecked(steps, self.check))
         except Exception:
-            return self._failure()
+            report = self._failure()
+        return count_check(report)
 
     async def repaired(self, outputs: Any, params: SamplingParams) -> AsyncIterator[RequestOutput]:
         """One whole output, so that a stream sends nothing that a repair would withdraw."""
@@ -69,6 +71,7 @@ class Inquiry:
         except Exception:
             final, report = choice, self._failure()
         self.repairs[choice.index] = report
+        count_repair(report)
         self.work["completion_tokens"] += len(choice.token_ids) - len(final.token_ids)
         return final
 

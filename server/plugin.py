@@ -9,6 +9,7 @@ from starlette.datastructures import State
 from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 from vllm.logger import init_logger
+from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY
 
 from vllm_pti.engine import startup
 from vllm_pti.errors import PTIError
@@ -18,7 +19,13 @@ from vllm_pti.strengths import MAX_STRENGTH
 from .chat import CheckedChat
 from .client import SteeringClient
 from .detect import detect_objects
+from .download import Downloader
+from .guard import guard
+from .media import Connector
+from .metrics import declare
+from .playground import add_playground
 from .route import DETECT_PATH, PTIRoute
+from .schema import add_to_schema
 
 logger = init_logger("vllm.vllm_pti.server")
 
@@ -33,6 +40,7 @@ async def list_vectors(request: Request) -> dict[str, Any]:
             for name, vectors in catalog.files.items()
         ],
         "steers_by_default": request.app.state.pti_settings.default,
+        "has_detector": catalog.detector is not None,
         "max_strength": MAX_STRENGTH,
     }
 
@@ -66,6 +74,11 @@ class PTIPlugin:
             dependencies=[Depends(validate_json_request)],
             route_class_override=PTIRoute,
         )
+        add_playground(app)
+        add_to_schema(app)
+        settings = app.state.pti_settings = startup.read_settings(app.state.args.additional_config)
+        guard(app, settings.max_request_bytes)
+        MEDIA_CONNECTOR_REGISTRY.register("http")(Connector)
 
     async def init_state(
         self, engine_client: EngineClient | None, state: State, args: Namespace
@@ -74,7 +87,8 @@ class PTIPlugin:
             raise PTIError("The `pti` plugin needs a server that has an engine.")
         config = engine_client.vllm_config
         catalog = state.pti_catalog = startup.start(config)
-        state.pti_settings = startup.read_settings(config.additional_config)
+        state.pti_downloader = Downloader(config.model_config.allowed_media_domains or [])
+        declare(catalog.files)
         client = SteeringClient.adopt(engine_client)
         if state.openai_serving_chat:
             CheckedChat.adopt(state.openai_serving_chat, client, catalog.detector)

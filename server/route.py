@@ -1,6 +1,5 @@
 """Wraps vLLM's own routes: reads `pti` on the way in, and reports it on the way out."""
 
-import json
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import aclosing
 from typing import Any
@@ -14,6 +13,8 @@ from vllm_pti.options import Options
 from vllm_pti.order import KEY
 from vllm_pti.sadt.probe import PROBE_KEY
 
+from .media import Intake, current_intake
+from .metrics import STEERED
 from .ticket import Ticket, bad_request, current_ticket
 
 CHAT_PATH, DETECT_PATH = "/v1/chat/completions", "/v1/sadt/detect"
@@ -21,6 +22,8 @@ CHECKED_PATHS = (CHAT_PATH, DETECT_PATH, "/invocations")
 STEERED_PATHS = (*CHECKED_PATHS, f"{CHAT_PATH}/batch", "/v1/responses", "/v1/messages")
 # Ours, and two that vLLM takes for objects although `vllm_xargs` can hold none.
 RESERVED_XARGS = (KEY, PROBE_KEY, "kv_transfer_params", "ec_transfer_params")
+# Validating millions of small messages would hold up every other client.
+MAX_MARKS = {"{": 100_000, "[": 100_000, ",": 4_000_000}
 
 
 class PTIRoute(APIRoute):
@@ -33,9 +36,12 @@ class PTIRoute(APIRoute):
             except PTIError as error:
                 raise bad_request(error) from None
             current_ticket.set(ticket)
+            state = request.app.state
+            current_intake.set(Intake(state.pti_downloader, state.pti_settings.max_request_bytes))
             response = await stock(request)
             if ticket and ticket.steerable and response.status_code == 200:
                 add_report(response, ticket)
+                STEERED.labels(ticket.steering.vectors).inc(ticket.report().applied)
             return response
 
         return handle
@@ -45,6 +51,9 @@ async def read_body(request: Request) -> dict[str, Any]:
     """Starlette keeps what it parsed for the stock route, which also reports a malformed body."""
     if "json" not in request.headers.get("content-type", "application/json").lower():
         return {}
+    for mark, limit in MAX_MARKS.items():
+        if (await request.body()).count(mark.encode()) > limit:
+            raise PTIError(f"The body has too many values: over {limit:,} of {mark!r}.")
     try:
         body = await request.json()
     except (ValueError, RecursionError):
@@ -73,7 +82,7 @@ async def read_ticket(request: Request, path: str) -> Ticket | None:
 def with_report(json_object: str, ticket: Ticket) -> str:
     """Adds the last field to serialised JSON, whose logprobs can be too long to parse again."""
     head, _, tail = json_object.rpartition("}")
-    return f'{head},"pti":{json.dumps(ticket.report(), separators=(",", ":"))}}}{tail}'
+    return f'{head},"pti":{ticket.report().model_dump_json(exclude_defaults=True)}}}{tail}'
 
 
 def add_report(response: Response, ticket: Ticket) -> None:

@@ -16,6 +16,15 @@ from vllm_pti.order import Order
 from vllm_pti.strengths import Strengths
 
 
+class Steered(Strengths):
+    """A response's `pti` field."""
+
+    applied: bool
+    vectors: str
+    reason: str | None = None  # Why it was not applied.
+    unsteered: list[int] | None = None  # A batch's chats that have no image.
+
+
 @dataclass
 class Ticket:
     """It learns of each prompt as that is rendered, since a response may begin before it runs."""
@@ -50,16 +59,18 @@ class Ticket:
             order = next(reversed(self.orders.values())).model_copy(update={"search": self.secret})
         return order.attach(params)
 
-    def report(self) -> dict[str, Any]:
-        """The response's `pti` field."""
+    def report(self) -> Steered:
         reason = None if self.steering.steers else "all four strengths are zero"
         reason = reason if any(self.has_image) else "the request has no image"
         strengths = Strengths.both(0.0, 0.0) if reason else self.steering.strengths
-        report = {"applied": not reason, "vectors": self.steering.vectors, **dict(strengths)}
-        if reason:
-            return report | {"reason": reason}
         plain = [index for index, has_image in enumerate(self.has_image) if not has_image]
-        return report | {"unsteered": plain} if plain else report
+        return Steered(
+            applied=not reason,
+            vectors=self.steering.vectors,
+            reason=reason,
+            unsteered=None if reason else plain or None,
+            **dict(strengths),
+        )
 
 
 current_ticket: ContextVar[Ticket | None] = ContextVar("pti_ticket", default=None)

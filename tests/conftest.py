@@ -48,5 +48,6 @@ def coco(tmp_path):
 @pytest.fixture(scope="session")
 def default_server():
     """Idle, it costs other tests memory and no time."""
-    with serve("vllm-pti", "--pti-default", "--api-key", API_KEY) as server:
+    flags = ["--pti-default", "--api-key", API_KEY, "--allowed-media-domains", "localhost", "*"]
+    with serve("vllm-pti", *flags, "--max-request-mb=32") as server:
         yield server

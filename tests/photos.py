@@ -27,12 +27,22 @@ def photo(name):
     return image
 
 
+def saved(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def part_of(source):
+    """From a file's bytes, or a URL."""
+    if isinstance(source, bytes):
+        source = f"data:image/png;base64,{base64.b64encode(source).decode()}"
+    return {"type": "image_url", "image_url": {"url": source}}
+
+
 @cache
 def image_part(name):
-    png = io.BytesIO()
-    photo(name).save(png, "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    return part_of(saved(photo(name)))
 
 
 def turn_by(role, *parts):

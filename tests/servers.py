@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -53,8 +54,8 @@ HAS_V1 = version("vllm").startswith("0.32.")
 
 
 class Server:
-    def __init__(self, url, log):
-        self.url, self.log = url, log
+    def __init__(self, url, process, log):
+        self.url, self.process, self.log = url, process, log
         self.http = httpx.Client(
             base_url=url, timeout=300, headers={"authorization": f"Bearer {API_KEY}"}
         )
@@ -81,7 +82,8 @@ class Server:
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = [s for family in families for s in family.samples if s.name == f"vllm:{name}"]
+        name = name if name.startswith("vllm_pti_") else f"vllm:{name}"
+        samples = [s for family in families for s in family.samples if s.name == name]
         (value,) = [s.value for s in samples if labels.items() <= s.labels.items()]
         return value
 
@@ -105,6 +107,14 @@ def to_answer(response, index=0):
     return Answer(response.prompt_token_ids, choice.token_ids, logprobs)
 
 
+def program(name):
+    """`.ci/run` installs these, so there a missing one fails."""
+    if not (path := shutil.which(name)) and not os.environ.get("CI"):
+        pytest.skip(f"{name} is not installed")
+    assert path, f"{name} is not installed"
+    return path
+
+
 def wait_for(condition, failure, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -119,7 +129,7 @@ def start(command, *args, env=None):
         log = Path(file.name)
         try:
             with local_server([BIN / command, "serve", *args], log, env) as server:
-                yield Server(server.url, log)
+                yield Server(*server, log)
         except PTIError as error:
             raise NoStart(log.read_text()) from error
         finally:

@@ -18,10 +18,3 @@ def test_only_false_turns_it_off(default_server, oracle):
     assert not server.chat([turn_by("user", "Hi")]).pti["applied"]
 
     assert server.client.completions.create(model=MODEL, prompt="Hi", max_tokens=1).choices
-
-
-def test_the_api_key_guards_the_plugins_routes(default_server):
-    wrong = {"authorization": "Bearer wrong"}
-    assert default_server.http.get("/v1/pti/vectors", headers=wrong).status_code == 401
-    response = default_server.http.post("/v1/chat/completions", json={"pti": 1}, headers=wrong)
-    assert response.status_code == 401

@@ -10,6 +10,14 @@ from vllm_pti.errors import PTIError
 from vllm_pti.settings import HOOKS, PLUGIN
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
+# Where the defaults differ from those of `vllm serve`.
+ENV = {"VLLM_NO_USAGE_STATS": "1", "VLLM_MAX_N_SEQUENCES": "128"}
+ENV |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # As the `vllm` command sets it.
+FLAGS = {
+    "host": "127.0.0.1",
+    "allowed_origins": [],  # With vLLM's "*", any page in a browser could read the answers.
+    "limit_mm_per_prompt": {"image": 64},
+}
 
 
 def enable_plugin() -> None:
@@ -23,8 +31,7 @@ def enable_plugin() -> None:
 
 def read_flags(vllm_args: list[str]) -> tuple[Any, Namespace]:
     """vLLM's `serve` command, and its arguments with the hooks among them."""
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # As the `vllm` command does.
+    os.environ.update(ENV | os.environ)
     check_version()
 
     from vllm.entrypoints.cli.serve import ServeSubcommand
@@ -33,7 +40,7 @@ def read_flags(vllm_args: list[str]) -> tuple[Any, Namespace]:
 
     command, parser = ServeSubcommand(), FlexibleArgumentParser()
     subparser = command.subparser_init(parser.add_subparsers(dest="subparser"))
-    subparser.set_defaults(model=DEFAULT_MODEL, host="127.0.0.1", **HOOKS)
+    subparser.set_defaults(model=DEFAULT_MODEL, **FLAGS, **HOOKS)
     args = parser.parse_args(["serve", *vllm_args])
     args.model = args.model_tag or args.model
     configure_logging_from_args(args)
@@ -41,7 +48,7 @@ def read_flags(vllm_args: list[str]) -> tuple[Any, Namespace]:
     return command, args
 
 
-def launch(vllm_args: list[str], vectors: list[str], default: bool) -> None:
+def launch(vllm_args: list[str], vectors: list[str], default: bool, max_mb: int | None) -> None:
     enable_plugin()
     command, args = read_flags(vllm_args)
     if args.grpc:
@@ -54,6 +61,7 @@ def launch(vllm_args: list[str], vectors: list[str], default: bool) -> None:
     settings = startup.read_settings(args.additional_config)
     settings.vectors += vectors
     settings.default |= default
+    settings.max_request_mb = max_mb or settings.max_request_mb
     args.additional_config = {**args.additional_config, PLUGIN: settings.model_dump()}
     # The engine repeats these checks, but later, and under a page of traceback.
     startup.check_plugin()

@@ -30,7 +30,8 @@ NAMES = {
     "attention layer": "kv_cache kv_cache_dtype kv_sharing_target_layer_name _k_scale "
     "sliding_window attn_backend.forward_includes_kv_cache_update impl.do_kv_cache_update "
     "impl.scale",
-    "engine client": "engine_core.call_utility_all_async",
+    "engine client": "engine_core.call_utility_all_async renderer.process_for_engine_async "
+    "output_processor.has_unfinished_requests",
 }
 
 

@@ -33,6 +33,7 @@ class PTIWorker(Worker):
         self.is_v2 = uses_v2(vllm_config)
         self.groups: dict[int, Group] = {}
         self.counts: Counter[str] = Counter()
+        self.reported: Counter[str] = Counter()
         self.readings = Readings(lambda: Decoder(self.get_model(), self.groups))
         self.last_edit: Edit | None = None
 
@@ -46,8 +47,8 @@ class PTIWorker(Worker):
             for index, group in enumerate(kv_cache_config.kv_cache_groups):
                 if names := group.layer_names:
                     cache = open_cache(self.vllm_config, names, files)
-                    size = getattr(group, "kv_cache_spec", group).block_size  # 0.36 has no spec.
-                    self.groups[index] = Group(names, size, cache)
+                    spec: Any = getattr(group, "kv_cache_spec", group)  # 0.36 has no spec.
+                    self.groups[index] = Group(names, spec.block_size, cache)
 
     @with_stack_room
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
@@ -104,3 +105,8 @@ class PTIWorker(Worker):
     def pti_counts(self) -> dict[str, int]:
         """Edits, their time and their blocks since start-up, and the readings now held."""
         return dict(self.counts, readings=len(self.readings))
+
+    def pti_new_counts(self) -> dict[str, int]:
+        """Those since the last call."""
+        new, self.reported = self.counts - self.reported, self.counts.copy()
+        return dict(new)

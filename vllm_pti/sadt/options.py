@@ -13,6 +13,7 @@ MAX_ROUNDS = 8
 CHAT_FIELDS = {"model", "mm_processor_kwargs", "chat_template_kwargs"}
 CHAT_FIELDS |= {"media_io_kwargs", "cache_salt", "priority", "pti"}
 
+Method = Literal["calibrated", "ask", "llcc"]
 Share = Annotated[float, Field(strict=True, ge=0, le=1)]
 Name = Annotated[str, Field(strict=True, max_length=80, pattern=r"[^\W_]")]
 Layer = Annotated[int, Field(strict=True, ge=0)]
@@ -22,7 +23,7 @@ class Check(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     mode: Literal["detect"] = "detect"
-    method: Literal["calibrated", "ask", "llcc"] = "calibrated"
+    method: Method = "calibrated"
     objects: Annotated[list[Name], Field(min_length=1, max_length=MAX_LISTED)] | None = None
     threshold: Share | None = None
     top_k: Annotated[int, Field(strict=True, ge=1, le=32)] = 3

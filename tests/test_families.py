@@ -7,7 +7,7 @@ import pytest
 import torch
 from checkpoints import FAMILIES
 from oracle import DIRECTIONS
-from photos import DESCRIBE, ask, photo
+from photos import DESCRIBE, ask, part_of, photo, saved, turn_by
 from PIL import Image
 from tiny import PTI
 
@@ -131,6 +131,10 @@ def test_steering_detection_and_evidence_equal_the_oracles(tiny, family):
         # Far past any sliding window.
         long = server.answer(ask(), pti=PTI, max_tokens=80)
         assert long == model.oracle.answer(ask(), PTI, tokens=80)
+        for size in [(1, 1), (1, 3000), (20_000, 2)]:
+            odd = [turn_by("user", part_of(saved(photo("cat").resize(size))), "What is it?")]
+            response = server.detect(odd, "A cat.", pti=PTI, method="ask", objects=["cat"])
+            assert response.is_success and response.json()["objects"][0]["evidence"], response.text
 
 
 @pytest.mark.matrix

@@ -1,6 +1,7 @@
 """Finds the names of object classes in English text, by CHAIR's rules."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -71,8 +72,11 @@ class WordFinder:
         self.categories = {
             plural: category for phrase, category in phrases.items() for plural in plurals(phrase)
         } | dict(phrases)
-        longest_first = sorted(filter(None, self.categories), key=len, reverse=True)
-        choices = (r"[\s_-]+".join(map(re.escape, phrase.split())) for phrase in longest_first)
+        # Trying only the phrases with the right first letter is several times as fast.
+        by_letter = defaultdict(list)
+        for phrase in sorted(filter(None, self.categories), key=len, reverse=True):
+            by_letter[phrase[0].lower()[0]].append(r"[\s_-]+".join(map(re.escape, phrase.split())))
+        choices = (f"(?={re.escape(a)})(?:{'|'.join(same)})" for a, same in by_letter.items())
         self.pattern = re.compile(rf"(?<!\w)(?:{'|'.join(choices)})(?!\w)", re.IGNORECASE)
 
     def find(self, text: str) -> list[Mention]:

@@ -19,6 +19,13 @@ class Group(click.Group):
             return super().invoke(context)
         except PTIError as error:
             raise click.ClickException(str(error)) from None
+        except ModuleNotFoundError as error:
+            if str(error.name).partition(".")[0] not in ("vllm", "torch"):
+                raise
+            from vllm_pti.engine.names import RELEASES
+
+            cause = f"This command needs vLLM {' or '.join(RELEASES)}. Install one beside vllm-pti."
+            raise click.ClickException(cause) from None
 
 
 @click.group(

@@ -113,5 +113,6 @@ if HAS_KERNEL:
 
 else:
 
+    @pytest.mark.matrix
     def test_under_tritons_interpreter():
         run_interpreted(__file__, env=V2)

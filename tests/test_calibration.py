@@ -148,6 +148,7 @@ def test_a_setting_that_breaks_a_guard_is_never_chosen(change, objection):
     )
 
 
+@pytest.mark.matrix
 def test_a_run_with_boxes_only_and_classes_of_its_own(tmp_path):
     names = ["rocket", "astronaut"]
     content = {"categories": [{"id": n, "name": n} for n in names], "images": [], "annotations": []}

@@ -67,6 +67,7 @@ def test_a_wrong_layout_fails_the_round_trip(tiny, tmp_path):
     assert status == 1 and "does not survive a round trip" in output
 
 
+@matrix
 def test_a_wrong_layout_that_got_past_the_round_trip_is_found(tiny, tmp_path):
     status, faults, _ = check_with(WRONG_LAYOUT + NO_ROUND_TRIP, tiny("llava"), tmp_path)
     assert status == 1

@@ -23,9 +23,10 @@ from vllm_pti.local_model import LocalModel
 from vllm_pti.sadt.geometry import LAYOUTS, Placeholder
 from vllm_pti.vectors import Vectors
 
-QUICK = {"qwen3_vl", "gemma3"}
+MARKS = {"gemma3": [pytest.mark.each_release]}
+MARKS["qwen3_vl"] = [pytest.mark.matrix, pytest.mark.each_release]
 SERVED = [
-    pytest.param(name, marks=[pytest.mark.matrix] * (name not in QUICK))
+    pytest.param(name, marks=MARKS.get(name, pytest.mark.matrix))
     for name in FAMILIES
     if name != "deepseek_vl"  # Stock vLLM cannot load it.
 ]
@@ -120,7 +121,6 @@ def test_boxes_in_images_of_any_shape(tiny, family):
         assert_boxes_hold_their_pixels(oracle, image, {place: boxes[place] for place in places})
 
 
-@pytest.mark.each_release
 @pytest.mark.parametrize("family", SERVED)
 def test_steering_detection_and_evidence_equal_the_oracles(tiny, family):
     model = tiny(family)
@@ -138,7 +138,6 @@ def test_steering_detection_and_evidence_equal_the_oracles(tiny, family):
 
 
 @pytest.mark.matrix
-@pytest.mark.each_release
 def test_vllms_transformers_backend(tiny):
     model = tiny("llava")
     with model.serve("--model-impl", "transformers") as server:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import socket
 import subprocess
 from collections import Counter
@@ -13,6 +14,8 @@ import psutil
 import pytest
 from photos import ask, turn_by
 from servers import program, serve, wait_for
+
+pytestmark = pytest.mark.matrix
 
 DOCKER = Path(__file__).parents[1] / "docker"
 MISLEADING = ask(text="Describe the dog and the laptop in this image.")
@@ -83,8 +86,7 @@ def test_the_counts_add_up_over_both_processes(server, sent):
     def total(name, **labels):
         return server.metric(f"vllm_pti_{name}_total", **labels)
 
-    answered = [line for line in server.log.read_text().split("\n") if "POST /v1/chat" in line]
-    assert len({line.split()[0] for line in answered}) == 2
+    assert len(set(re.findall(r"(ApiServer_\d).*POST /v1/chat", server.log.read_text()))) == 2
     assert [total("steered_requests", vectors=name) for name in ("default", "paper")] == [4, 12]
     wait_for(lambda: total("edits") == 16, "the edits were not counted")
     assert total("blocks_copied") == server.count("blocks_copied") > 0

@@ -45,6 +45,8 @@ def test_installed_and_unused_it_changes_nothing(stock, oracle):
 def test_the_stock_routes_keep_their_schemas(server, stock):
     routes = server.http.get("/openapi.json").json()["paths"]
     assert routes.pop("/v1/pti/vectors") and routes.pop("/v1/sadt/detect")
+    chat = routes["/v1/chat/completions"]["post"]["responses"]["200"]["content"]
+    assert chat["application/json"]["schema"].pop("$ref").endswith("PTISteeredChat")
     assert routes == stock["routes"]
 
 

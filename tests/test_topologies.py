@@ -20,7 +20,6 @@ LAYOUTS = {
     "pipeline with windows": ("gemma3", ["--pipeline-parallel-size", 2]),
 }
 MARKS = {
-    ("replicated heads", "V1"): [],
     ("replicated heads", "V2"): [matrix, each_release],
     ("pipeline with windows", "V2"): [matrix, each_release],
 }

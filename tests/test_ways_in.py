@@ -8,7 +8,7 @@ import pytest
 import torch
 from checkpoints import add_adapter
 from oracle import TOKENS, FamilyOracle
-from photos import DESCRIBE, MODEL, ask, image_part, turn_by
+from photos import DESCRIBE, MODEL, ask, image_part, part_of, turn_by
 from servers import BLOCK_SIZE, HAS_V1, to_answer
 from tiny import CHAT, OTHER, PTI
 
@@ -197,6 +197,14 @@ def test_the_messages_route(model, server):
     first, *events = (json.loads(data) for data in re.findall(r"^data: ({.*)", stream, re.M))
     texts = [event.get("delta", {}).get("text", "") for event in events]
     assert first["pti"]["applied"] and "".join(texts) == text_of(model, PTI)
+
+
+def test_the_guards_on_images_are_in_place(model, server):
+    chat = [turn_by("user", part_of(f"{server.url}/health"), DESCRIBE)]
+    assert "is not public" in server.http.post("/v1/chat/completions", json={"messages": chat}).text
+    for name in ("cat", "coffee"):
+        named = [turn_by("user", image_part(name) | {"uuid": "1"}, DESCRIBE)]
+        assert server.answer(named) == model.oracle.answer(ask(name), PTI)
 
 
 def test_every_other_route_refuses_both_fields(server):

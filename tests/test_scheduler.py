@@ -147,7 +147,7 @@ class Ledger:
             plan = self.scheduler.manager.plans.get(new.req_id)
             self.events["beam"] += bool(plan and new.num_computed_tokens > plan.boundary)
         for index, name in enumerate(cached.req_ids):
-            kept = [] if name in cached.resumed_req_ids else self.tables[name]
+            kept = [] if HAS_V1 and name in cached.resumed_req_ids else self.tables[name]
             added = cached.new_block_ids[index]
             self.tables[name] = kept + (list(added[self.group]) if added else [])
             starts[name] = cached.num_computed_tokens[index]
@@ -173,7 +173,8 @@ class Ledger:
         sampled = [
             [ANSWER_TOKEN] * (not self.scheduler.requests[n].is_prefill_chunk) for n in names
         ]
-        return ModelRunnerOutput(names, {name: i for i, name in enumerate(names)}, sampled)
+        places = [{name: i for i, name in enumerate(names)}] * HAS_V1
+        return ModelRunnerOutput(names, *places, sampled)
 
 
 @pytest.mark.parametrize("groups", GROUPS)

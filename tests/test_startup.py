@@ -51,7 +51,7 @@ def test_a_plugin_that_fails_to_import(tmp_path):
         "import sys; sys.modules['vllm_pti.server.ticket'] = None"
     )
     env = {"VLLM_PLUGINS": "pti", "PYTHONPATH": str(tmp_path)}
-    log = failure_of("vllm", MODEL, *FLAGS, *HOOK_FLAGS, env=env)
+    log = failure_of("vllm", MODEL, *FLAGS, *HOOK_FLAGS, "--enforce-eager", env=env)
     assert "`pti` endpoint plugin failed to load: ModuleNotFoundError" in log
 
 
@@ -102,7 +102,7 @@ def test_what_only_other_machines_can_configure_is_refused_by_name(part, name, v
     "family, architecture, cause",
     [
         ("deepseek_v3", "DeepseekV3ForCausalLM", "latent attention"),
-        ("jamba", "JambaForCausalLM", "Mamba"),
+        ("qwen3_next", "Qwen3NextForCausalLM", "Mamba"),
     ],
 )
 def test_a_model_whose_cache_has_no_rows_to_edit_is_refused(family, architecture, cause, tmp_path):

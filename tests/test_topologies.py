@@ -110,10 +110,29 @@ def test_two_nodes(tiny, split):
         model.assert_detects(server)
 
 
+# On a CPU, stock vLLM calls a method that only a GPU's artefact has, and so compiles again.
+WARM_ON_A_CPU = """
+import torch
+
+stock = torch.compiler.load_compiled_function
+
+def load(*args, **kwargs):
+    loaded = stock(*args, **kwargs)
+    loaded._artifacts.compiled_fn.finalize_loading = lambda config: None
+    return loaded
+
+torch.compiler.load_compiled_function = load
+"""
+
+
 @matrix
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_compiled_from_a_cold_cache_and_a_warm_one(tiny, runner, tmp_path):
     model, env = tiny("llava"), RUNNERS[runner] | {"VLLM_CACHE_ROOT": str(tmp_path)}
+    if "TRITON_INTERPRET" in V2:
+        shim = "import runner_v2.sitecustomize" * (runner == "V2") + WARM_ON_A_CPU
+        (tmp_path / "sitecustomize.py").write_text(shim)
+        env = with_paths(env, tmp_path, TESTS)
     for is_warm in (False, True):
         with model.serve(env=env, eager=False) as server:
             assert ("Directly load AOT compilation" in server.log.read_text()) == is_warm

@@ -48,13 +48,21 @@ def test_samples_of_two_setups_never_mix(tmp_path):
 
 
 @pytest.mark.matrix
-def test_a_run_writes_its_ratios_and_a_plot_and_is_not_repeated(tiny, tmp_path):
+@pytest.mark.parametrize("way", ["--together", "--apart"])
+def test_a_run_writes_its_ratios_and_a_plot_and_is_not_repeated(tiny, tmp_path, way):
     model = tiny("llava")
     command = [BIN / "vllm-pti", "bench", model.folder, "--vectors", model.file, "-o", tmp_path]
-    command += ["--rounds=1", "--only=one image", "--only=first token", "--", "--enforce-eager"]
+    command += [
+        way,
+        "--rounds=1",
+        "--only=one image",
+        "--only=first token",
+        "--",
+        "--enforce-eager",
+    ]
     first, again = (subprocess.run(command, capture_output=True, text=True) for _ in range(2))
     assert first.returncode == again.returncode == 0, first.stderr
-    assert "Round 1" in first.stderr and "Round 1" not in again.stderr
+    assert "Round 1" in first.stderr and "Starting" not in again.stderr
     rows = json.loads((tmp_path / "results.json").read_text())["comparisons"]
     cached, new = rows["one image"], rows["first token"]
     assert cached["prefix_hit_rate"]["plugin"] == cached["prefix_hit_rate"]["stock"] > 0.5

@@ -49,7 +49,9 @@ def test_two_workers(tiny, layout, runner):
 @each_release
 def test_two_engines(tiny):
     model, flags = tiny("llava"), ["--data-parallel-size", 2]
-    with model.serve(*flags, env=TWO_WORKERS) as server:
+    # vLLM 0.36 wants a NUMA node for each engine.
+    numa = {} if HAS_V1 else {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
+    with model.serve(*flags, env=TWO_WORKERS | numa) as server:
         model.assert_steers(server)
         for rank in "01":
             before = server.metric("prompt_tokens_total", engine=rank)

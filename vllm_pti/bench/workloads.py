@@ -22,27 +22,29 @@ class Workload:
 
 
 BASE = Workload()
+# Encoding new images takes most of a CPU's time, and would hide what the other factors do.
+SEEN = replace(BASE, cached=True)
 ALONE = replace(BASE, clients=1)
 FIRST_TOKEN = replace(ALONE, tokens=1, chats=6)
 SUITE = {
     "new images": BASE,
-    "one image": replace(BASE, cached=True),
-    "two turns": replace(BASE, turns=2),
-    "1 token": replace(BASE, tokens=1),
-    "512 tokens": replace(BASE, tokens=512),
-    "64 clients": replace(BASE, clients=64),
-    "half steered": replace(BASE, steered=0.5),
+    "one image": SEEN,
+    "two turns": replace(SEEN, turns=2),
+    "1 token": replace(SEEN, tokens=1),
+    "512 tokens": replace(SEEN, tokens=512),
+    "64 clients": replace(SEEN, clients=64),
+    "half steered": replace(SEEN, steered=0.5),
     "1 client": ALONE,
     "1 client, large image": replace(ALONE, large=True),
-    "1 client, 5 beams": replace(ALONE, fields={"use_beam_search": True, "n": 5}),
+    "1 client, 5 beams": replace(ALONE, tokens=64, fields={"use_beam_search": True, "n": 5}),
     "1 client, detect": replace(ALONE, steered=0, sadt="detect"),
     "1 client, mitigate": replace(ALONE, steered=0, sadt="mitigate"),
-    "none steered": replace(BASE, steered=0),  # After the checks, whose taps have then been used.
+    "none steered": replace(SEEN, steered=0),  # After the checks, whose taps have then been used.
     "first token": FIRST_TOKEN,
     "first token, one image": replace(FIRST_TOKEN, cached=True, chats=20),
     "1 token, one large image, against cache_salt": replace(
         BASE, tokens=1, cached=True, large=True, salted=True
     ),
-    "eager": replace(BASE, engine=EAGER),
+    "eager": replace(SEEN, engine=EAGER),
     "eager, full cache": replace(BASE, engine=FULL),
 }

@@ -21,6 +21,11 @@ from vllm_pti.cli.options import FOLDER, unwind_on_signals
 @click.option("--images", type=FOLDER, help="Photographs to ask about, in place of fractals.")
 @click.option("--rounds", type=click.IntRange(1), default=3)
 @click.option(
+    "--together/--apart",
+    default=None,
+    help="Keep both servers up, or start each anew for each round.  [default: together on a CPU]",
+)
+@click.option(
     "--only",
     type=click.Choice(list(SUITE)),
     multiple=True,
@@ -34,6 +39,7 @@ def bench(
     vectors: tuple[str, ...],
     images: Path | None,
     rounds: int,
+    together: bool | None,
     only: tuple[str, ...],
     flags: tuple[str, ...],
 ) -> None:
@@ -74,6 +80,8 @@ def bench(
     results = Results.open(output, setup)
     output.mkdir(parents=True, exist_ok=True)
     unwind_on_signals()
-    Rounds(results, output, chats).run({n: SUITE[n] for n in SUITE if n in names}, rounds)
+    suite = {name: workload for name, workload in SUITE.items() if name in names}
+    together = current_platform.is_cpu() if together is None else together
+    Rounds(results, output, chats).run(suite, rounds, together)
     print_tables(results)
     plot(results, output / "plot.png")

@@ -4,11 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from vllm_pti.coco import Sample
 from vllm_pti.errors import PTIError
 from vllm_pti.files import read_lines
+
+if TYPE_CHECKING:
+    from vllm_pti.coco import Sample
 
 CHAIR_SYNONYMS = Path(__file__).with_name("chair_synonyms.txt")
 IRREGULAR_PLURALS = {
@@ -107,7 +109,7 @@ class ObjectWords(WordFinder):
             return [m for m in mentions if not normal(text[m.start : m.end]).startswith("seat")]
         return mentions
 
-    def present(self, sample: Sample) -> set[str]:
+    def present(self, sample: "Sample") -> set[str]:
         """CHAIR's truth: the annotated classes, and those that a caption names."""
         named = {mention.category for caption in sample.captions for mention in self.find(caption)}
         return sample.categories | named

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from statistics import median
+from tempfile import gettempdir
 from typing import Any
 
 import click
@@ -108,7 +109,7 @@ def is_alive(process: psutil.Process) -> bool:
 @click.option("--minutes", default=30.0)
 @click.option("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
 @click.option("--images", type=FOLDER, help="Photographs, in place of fractals.")
-@click.option("--log", type=Path, default="soak.log")
+@click.option("--log", type=Path, default=Path(gettempdir(), "soak.log"))
 def main(minutes: float, model: str, images: Path | None, log: Path) -> None:
     unwind_on_signals()
     command = [sys.executable, "-m", "vllm_pti.cli", "serve", model, *FLAGS.split()]

@@ -17,6 +17,7 @@ from vllm_pti.order import KEY
 from vllm_pti.sadt.probe import COLLECT, PROBE_KEY
 
 from .identity import Identities
+from .media import current_intake
 from .metrics import WorkerCounts
 from .ticket import bad_request, current_ticket
 
@@ -28,7 +29,10 @@ class NotingRenderer(BaseRenderer):
 
     async def process_for_engine_async(self, prompt: Any, *args: Any, **kwargs: Any) -> Any:
         named: Any = self.identities.by_content(prompt)
-        return await super().process_for_engine_async(named, *args, **kwargs)
+        rendered: Any = await super().process_for_engine_async(named, *args, **kwargs)
+        if intake := current_intake.get(None):
+            intake.rendered.append({"mm_hashes": rendered.get("mm_hashes", {})})
+        return rendered
 
     async def render_chat_async(
         self, conversations: Any, chat_params: ChatParams, *args: Any, **kwargs: Any
@@ -39,7 +43,6 @@ class NotingRenderer(BaseRenderer):
                 for messages, prompt in zip(conversations, rendered[1], strict=True):
                     ticket.note(prompt, await self.opening(messages, chat_params, *args, **kwargs))
             except PTIError as error:
-                forget_media(self, rendered[1])
                 raise bad_request(error) from None
         return rendered
 

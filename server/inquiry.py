@@ -91,19 +91,25 @@ class Inquiry:
                     task.cancel()
         return calls
 
-    async def _call(self, call: Call) -> Result:
-        client, renderer = self.client, self.scene.served.renderer
+    async def _generate(self, call: Call) -> RequestOutput:
+        renderer = self.scene.served.renderer
         params = renderer.default_cmpl_tok_params.with_kwargs(**TOKENIZATION)
         (prompt,) = await renderer.render_cmpl_async([call.prompt], params)
-        request_id = f"sadt-{random_uuid()}"
-        outputs = client.generate_as_given(prompt, call.params, request_id, **self.inherited)
+        name = f"sadt-{random_uuid()}"
+        outputs = self.client.generate_as_given(prompt, call.params, name, **self.inherited)
         try:
-            *_, output = [output async for output in outputs]
-        except Exception:
+            return [output async for output in outputs][-1]
+        except BaseException:
             forget_media(renderer, [prompt])
             raise
+
+    async def _call(self, call: Call) -> Result:
+        output = await self._generate(call)
+        if output.outputs[0].finish_reason == "error":
+            # So ends a request whose image the engine has dropped. vLLM then sends it again.
+            output = await self._generate(call)
         self.work["prompt_tokens"] += len(output.prompt_token_ids or ())
         self.work["completion_tokens"] += len(output.outputs[0].token_ids)
         if not call.probe_id:
             return Result(output)
-        return Result.of_probe(output, await client.readings(call.probe_id))
+        return Result.of_probe(output, await self.client.readings(call.probe_id))

@@ -13,6 +13,7 @@ from vllm_pti.options import Options
 from vllm_pti.order import KEY
 from vllm_pti.sadt.probe import PROBE_KEY
 
+from .client import forget_media
 from .media import Intake, current_intake
 from .metrics import STEERED
 from .ticket import Ticket, bad_request, current_ticket
@@ -37,8 +38,14 @@ class PTIRoute(APIRoute):
                 raise bad_request(error) from None
             current_ticket.set(ticket)
             state = request.app.state
-            current_intake.set(Intake(state.pti_downloader, state.pti_settings.max_request_bytes))
-            response = await stock(request)
+            intake = Intake(state.pti_downloader, state.pti_settings.max_request_bytes)
+            current_intake.set(intake)
+            response = None
+            try:
+                response = await stock(request)
+            finally:
+                if not response or response.status_code != 200:
+                    forget_media(state.engine_client.renderer, intake.rendered)
             if ticket and ticket.steerable and response.status_code == 200:
                 add_report(response, ticket)
                 STEERED.labels(ticket.steering.vectors).inc(ticket.report().applied)

@@ -160,3 +160,11 @@ def test_a_reused_uuid_never_gets_another_pictures_answer(default_server):
     assert "is not known here" in refusal(cache_salt="another tenant")
     assert answer(cup | {"uuid": "1"}) == answer(cup) != answer(cat)
     assert "has named several files" in refusal()
+
+
+def test_an_image_that_the_engine_never_got_is_sent_with_the_next_request(default_server):
+    """vLLM notes an image as sent before it refuses these sampling parameters."""
+    body = {"messages": chat(saved(CAT.rotate(7))), "max_tokens": 1}
+    post = default_server.http.post
+    assert post("/v1/chat/completions", json=body | {"temperature": -1}).status_code == 400
+    assert post("/v1/chat/completions", json=body).status_code == 200

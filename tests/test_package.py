@@ -83,7 +83,7 @@ def test_it_serves_its_shipped_vectors_and_replaces_nothing(way, venv, source, t
         run(*pip, "wheel", "--no-deps", "-w", tmp_path, source)
         run(*pip, "install", f"{next(tmp_path.glob('*.whl'))}[smolvlm]")
     else:
-        run(*pip, "install", f"vllm-pti[smolvlm] @ git+file://{source}")
+        run(*pip, "install", f"vllm-pti[smolvlm] @ git+file://localhost{source}")
     assert before.items() < versions().items() and {"vllm", "torch"} <= before.keys()
 
     command = [venv / "vllm-pti", "serve", "--host=127.0.0.1", MODEL, *FLAGS, "--enforce-eager"]

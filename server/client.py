@@ -31,7 +31,7 @@ class NotingRenderer(BaseRenderer):
         named: Any = self.identities.by_content(prompt)
         rendered: Any = await super().process_for_engine_async(named, *args, **kwargs)
         if intake := current_intake.get(None):
-            intake.rendered.append({"mm_hashes": rendered.get("mm_hashes", {})})
+            intake.unsent |= hashes_in(rendered)
         return rendered
 
     async def render_chat_async(
@@ -92,7 +92,6 @@ class SteeringClient(AsyncLLM):
             if ticket := current_ticket.get():
                 sampling_params = ticket.apply(prompt, sampling_params)
         except PTIError as error:
-            forget_media(self.renderer, [prompt])
             raise bad_request(error) from None
         return self.generate_as_given(prompt, sampling_params, *args, **kwargs)
 
@@ -108,6 +107,18 @@ class SteeringClient(AsyncLLM):
             self.worker_counts.expect()
         return super().generate(prompt, params, *args, **kwargs)
 
+    async def add_request(self, request_id: str, prompt: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = await super().add_request(request_id, prompt, *args, **kwargs)
+        if (intake := current_intake.get(None)) and isinstance(prompt, dict):
+            intake.unsent -= hashes_in(prompt)
+        return outputs
+
+    def forget_media(self, hashes: Iterable[str]) -> None:
+        """vLLM notes media as sent when it renders them, and would not send these again."""
+        if (cache := self.renderer.mm_processor_cache) is not None:
+            for mm_hash in hashes:
+                cache.invalidate(mm_hash)
+
     async def ask_workers(self, method: str, *args: Any) -> list[list[Any]]:
         """By engine and rank. `collective_rpc` hears only the first engine."""
         core: Any = self.engine_core
@@ -117,9 +128,5 @@ class SteeringClient(AsyncLLM):
         return chain(*await self.ask_workers(COLLECT, probe_id))
 
 
-def forget_media(renderer: BaseRenderer, prompts: Iterable[Any]) -> None:
-    """For prompts that are refused. vLLM has noted them as sent, and would not send them again."""
-    if (cache := renderer.mm_processor_cache) is not None:
-        for prompt in prompts:
-            for mm_hash in chain(*prompt.get("mm_hashes", {}).values()):
-                cache.invalidate(mm_hash)
+def hashes_in(prompt: dict[str, Any]) -> set[str]:
+    return set(chain(*prompt.get("mm_hashes", {}).values()))

@@ -17,7 +17,7 @@ from vllm_pti.sadt.options import Check, Repair
 from vllm_pti.sadt.report import Report
 from vllm_pti.sadt.scene import TOKENIZATION, Call, Result, Scene, Steps, T, advance
 
-from .client import SteeringClient, forget_media
+from .client import SteeringClient
 from .metrics import count_check, count_repair
 
 logger = init_logger("vllm.vllm_pti.server")
@@ -97,15 +97,11 @@ class Inquiry:
         (prompt,) = await renderer.render_cmpl_async([call.prompt], params)
         name = f"sadt-{random_uuid()}"
         outputs = self.client.generate_as_given(prompt, call.params, name, **self.inherited)
-        try:
-            return [output async for output in outputs][-1]
-        except BaseException:
-            forget_media(renderer, [prompt])
-            raise
+        return [output async for output in outputs][-1]
 
     async def _call(self, call: Call) -> Result:
         output = await self._generate(call)
-        if output.outputs[0].finish_reason == "error":
+        if output.outputs[0].finish_reason == "error" and not output.outputs[0].stop_reason:
             # So ends a request whose image the engine has dropped. vLLM then sends it again.
             output = await self._generate(call)
         self.work["prompt_tokens"] += len(output.prompt_token_ids or ())

@@ -42,8 +42,8 @@ class Intake:
     def __init__(self, downloader: Downloader, max_bytes: int) -> None:
         self.downloader, pixels = downloader, envs.VLLM_MAX_IMAGE_PIXELS or float("inf")
         self.pixels = Allowance(pixels, f"the request's images have over {pixels:,} pixels")
-        self.rendered: list[Any] = []  # Its prompts' `mm_hashes`.
         self.bytes = Allowance(max_bytes, f"the request's downloads are over {max_bytes:,} bytes")
+        self.unsent: set[str] = set()  # Hashes of what is rendered, and not yet with the engine.
 
     async def async_get_bytes(
         self, url: str, *, timeout: float, allow_redirects: bool, **_: Any

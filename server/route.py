@@ -7,16 +7,16 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
+from starlette.types import Receive, Scope, Send
 
 from vllm_pti.errors import PTIError
 from vllm_pti.options import Options
 from vllm_pti.order import KEY
 from vllm_pti.sadt.probe import PROBE_KEY
 
-from .client import forget_media
 from .media import Intake, current_intake
 from .metrics import STEERED
-from .ticket import Ticket, bad_request, current_ticket
+from .ticket import Steered, Ticket, bad_request, current_ticket
 
 CHAT_PATH, DETECT_PATH = "/v1/chat/completions", "/v1/sadt/detect"
 CHECKED_PATHS = (CHAT_PATH, DETECT_PATH, "/invocations")
@@ -28,30 +28,32 @@ MAX_MARKS = {"{": 100_000, "[": 100_000, ",": 4_000_000}
 
 
 class PTIRoute(APIRoute):
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """This ends only when a stream has."""
+        state = scope["app"].state
+        intake = Intake(state.pti_downloader, state.pti_settings.max_request_bytes)
+        current_intake.set(intake)
+        try:
+            await super().handle(scope, receive, send)
+        finally:
+            state.engine_client.forget_media(intake.unsent)
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         stock = super().get_route_handler()
 
-        async def handle(request: Request) -> Response:
+        async def steered(request: Request) -> Response:
             try:
                 ticket = await read_ticket(request, self.path)
             except PTIError as error:
                 raise bad_request(error) from None
             current_ticket.set(ticket)
-            state = request.app.state
-            intake = Intake(state.pti_downloader, state.pti_settings.max_request_bytes)
-            current_intake.set(intake)
-            response = None
-            try:
-                response = await stock(request)
-            finally:
-                if not response or response.status_code != 200:
-                    forget_media(state.engine_client.renderer, intake.rendered)
+            response = await stock(request)
             if ticket and ticket.steerable and response.status_code == 200:
-                add_report(response, ticket)
-                STEERED.labels(ticket.steering.vectors).inc(ticket.report().applied)
+                add_report(response, report := ticket.report())
+                STEERED.labels(report.vectors).inc(report.applied)
             return response
 
-        return handle
+        return steered
 
 
 async def read_body(request: Request) -> dict[str, Any]:
@@ -86,25 +88,25 @@ async def read_ticket(request: Request, path: str) -> Ticket | None:
     return Ticket(state.pti_catalog.resolve(options), steerable=path in STEERED_PATHS)
 
 
-def with_report(json_object: str, ticket: Ticket) -> str:
+def with_report(json_object: str, report: Steered) -> str:
     """Adds the last field to serialised JSON, whose logprobs can be too long to parse again."""
     head, _, tail = json_object.rpartition("}")
-    return f'{head},"pti":{ticket.report().model_dump_json(exclude_defaults=True)}}}{tail}'
+    return f'{head},"pti":{report.model_dump_json(exclude_defaults=True)}}}{tail}'
 
 
-def add_report(response: Response, ticket: Ticket) -> None:
+def add_report(response: Response, report: Steered) -> None:
     if isinstance(response, StreamingResponse):
-        response.body_iterator = report_on_first_chunk(response.body_iterator, ticket)
+        response.body_iterator = report_on_first_chunk(response.body_iterator, report)
     else:
-        response.body = with_report(bytes(response.body).decode(), ticket).encode()
+        response.body = with_report(bytes(response.body).decode(), report).encode()
         response.headers["content-length"] = str(len(response.body))
 
 
-async def report_on_first_chunk(events: Any, ticket: Ticket) -> AsyncIterator[str]:
+async def report_on_first_chunk(events: Any, report: Steered) -> AsyncIterator[str]:
     async with aclosing(events):
         async for event in events:
             if "data: {" in event:
-                yield with_report(event, ticket)
+                yield with_report(event, report)
                 break
             yield event
         async for event in events:

@@ -1,9 +1,11 @@
 """The entry point that vLLM's server loads when VLLM_PLUGINS names `pti`."""
 
 from argparse import Namespace
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.routing import APIRoute
 from starlette.datastructures import State
 from vllm.engine.protocol import EngineClient
@@ -28,6 +30,16 @@ from .route import DETECT_PATH, PTIRoute
 from .schema import add_to_schema
 
 logger = init_logger("vllm.vllm_pti.server")
+
+GRACE_SECONDS = 2
+
+
+@asynccontextmanager
+async def bounded_shutdown(app: FastAPI) -> AsyncIterator[None]:
+    """At SIGTERM vLLM stops the engine, and would then wait for its open requests for ever."""
+    draining = app.state.engine_client.vllm_config.shutdown_timeout
+    app.state.server.config.timeout_graceful_shutdown = draining + GRACE_SECONDS
+    yield
 
 
 async def list_vectors(request: Request) -> dict[str, Any]:
@@ -74,6 +86,7 @@ class PTIPlugin:
             dependencies=[Depends(validate_json_request)],
             route_class_override=PTIRoute,
         )
+        app.include_router(APIRouter(lifespan=bounded_shutdown))
         add_playground(app)
         add_to_schema(app)
         settings = app.state.pti_settings = startup.read_settings(app.state.args.additional_config)

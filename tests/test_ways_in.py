@@ -228,3 +228,11 @@ def test_by_default_a_route_that_cannot_be_steered_refuses_an_image(model, serve
     # The image must still work, although the engine never saw that request.
     assert server.answer(ask("rocket")) == model.oracle.answer(ask("rocket"), PTI)
     assert server.http.post("/inference/v1/generate", json=rendered | {"pti": False}).is_success
+
+
+def test_sigterm_ends_the_server_while_a_client_still_waits(server):
+    """This one must come last."""
+    with server.chat(ask(), max_tokens=900, n=16, temperature=1, stream=True) as stream:
+        next(stream)
+        server.process.terminate()
+        server.process.wait(30)

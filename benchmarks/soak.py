@@ -11,13 +11,14 @@ import re
 import sys
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from statistics import median
 from tempfile import gettempdir
+from threading import Event
 from typing import Any
 
 import click
@@ -28,7 +29,7 @@ from vllm_pti.bench.chats import Chats, find_photos
 from vllm_pti.cli.options import FOLDER, unwind_on_signals
 from vllm_pti.local_server import CPU_ENV, local_server
 
-CLIENTS, BLOCKS, ALLOWED_GROWTH_MB = 8, 24, 100
+CLIENTS, BLOCKS, SAMPLES, ALLOWED_GROWTH_MB = 8, 24, 180, 100
 FLAGS = "--dtype=float32 --enforce-eager --block-size=32 --max-model-len=512 --skip-mm-profiling"
 FLAGS += f" --num-gpu-blocks-override={BLOCKS} --mm-processor-cache-gb=0.05"
 QUESTIONS = ["Describe this image.", "Describe the dog and the laptop.", "What is in it? " * 9]
@@ -92,9 +93,9 @@ class Traffic:
         failed = re.search(r'"error"|see the server|see its log', response.text)
         return kind, response.is_success and not failed
 
-    def client(self, seed: int, until: float, probes: list[list[int]]) -> Counter[Any]:
+    def client(self, seed: int, stop: Event, probes: list[list[int]]) -> Counter[Any]:
         rng, ends = Random(seed), Counter[Any]()
-        while time.monotonic() < until:
+        while not stop.is_set():
             ends[self.send(rng, probes)] += 1
         return ends
 
@@ -116,23 +117,28 @@ def main(minutes: float, model: str, images: Path | None, log: Path) -> None:
     command.append(f"--mm-processor-kwargs={json.dumps({'do_image_splitting': False})}")
     with local_server(command, log, CPU_ENV | os.environ | {"VLLM_SERVER_DEV_MODE": "1"}) as server:
         traffic = Traffic(f"{server.url}/v1/chat/completions", Chats(find_photos(images), True))
-        probes, until = list(map(traffic.probe, PROBES)), time.monotonic() + 60 * minutes
+        probes, stop, memory = list(map(traffic.probe, PROBES)), Event(), []
         family = [root := psutil.Process(server.process.pid), *root.children(recursive=True)]
         with ThreadPoolExecutor(CLIENTS) as pool:
-            work, memory = (
-                [pool.submit(traffic.client, n, until, probes) for n in range(CLIENTS)],
-                [],
-            )
-            while wait(work, timeout=minutes / 3).not_done:
-                memory.append(sum(one.memory_full_info().pss for one in family) / 1e6)
+            work = [pool.submit(traffic.client, n, stop, probes) for n in range(CLIENTS)]
+            try:
+                for _ in range(SAMPLES):
+                    time.sleep(60 * minutes / SAMPLES)
+                    sizes = [round(one.memory_full_info().pss / 1e6) for one in family]
+                    click.echo(f"MB in each process: {sizes}", err=True)
+                    memory.append(sum(sizes))
+            finally:
+                stop.set()
         ends = sum((client.result() for client in work), Counter[Any]())
         time.sleep(10)  # For the last disconnects.
         # vLLM empties its prefix cache only when every block is free.
         is_free = httpx.post(f"{server.url}/reset_prefix_cache").json()["success"]
         metrics = httpx.get(f"{server.url}/metrics").text
-        server.process.terminate()
-        psutil.wait_procs(family, 30)
-        left = list(filter(is_alive, family))
+        long = traffic.body(0, QUESTIONS[0], max_tokens=400, ignore_eos=True, stream=True)
+        with httpx.stream("POST", traffic.url, json=long):
+            server.process.terminate()
+            psutil.wait_procs(family, 30)
+            left = list(filter(is_alive, family))
 
     size = len(memory) // 4
     quarters = [round(median(memory[n * size : (n + 1) * size])) for n in range(4)]

@@ -23,6 +23,7 @@ from vllm_pti.engine.names import require, uses_v2
 from vllm_pti.engine.readings import Readings
 from vllm_pti.engine.startup import start
 from vllm_pti.errors import PTIError
+from vllm_pti.memory import trim_regularly
 
 
 class PTIWorker(Worker):
@@ -36,6 +37,8 @@ class PTIWorker(Worker):
         self.reported: Counter[str] = Counter()
         self.readings = Readings(lambda: Decoder(self.get_model(), self.groups))
         self.last_edit: Edit | None = None
+        if current_platform.is_cpu():
+            trim_regularly()
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)

@@ -115,6 +115,12 @@ def test_detection_of_texts_and_of_the_models_own_answer(llm, oracle):
         detect(llm, [ask()], [TEXT])
 
 
+def test_more_checks_than_are_probed_at_once_keep_their_order(llm):
+    names = ["cat", "dog", "cup", "bus", "bed", "car", "cow", "kite", "boat"]
+    reports = detect(llm, [ask()] * len(names), [f"A {name}." for name in names], method="ask")
+    assert [found.name for report in reports for found in report.objects] == names
+
+
 def test_a_rewind_goes_on_from_the_doubted_word_as_the_oracle_does(llm, oracle):
     params = steered(llm, SamplingParams(temperature=0, max_tokens=16), PTI)
     (own,) = llm.chat(ask(), params)[0].outputs

@@ -11,7 +11,8 @@ from vllm_pti.errors import PTIError
 from vllm_pti.sadt.probe import COLLECT
 from vllm_pti.sadt.scene import TOKENIZATION, Call, Result, Scene, Served, Steps, T, advance
 
-TOGETHER = 7  # The worker has room for so many readings of the largest size.
+TOGETHER = 64  # Their images are held in memory, and should stay in the prefix cache.
+PROBING = 7  # The worker has room for so many readings of the largest size.
 
 
 def scenes(
@@ -32,10 +33,13 @@ def run_all(llm: LLM, work: Iterable[Steps[T]]) -> list[T]:
 
 
 def run(llm: LLM, work: list[Steps[T]]) -> list[Any]:
+    """Probes go first, so that the slow calls, which write text, all run in one batch."""
     states: list[Any] = [advance(steps, None) for steps in work]
     while waiting := [index for index, state in enumerate(states) if isinstance(state, list)]:
-        results = iter(generate(llm, [call for index in waiting for call in states[index]]))
-        for index in waiting:
+        probing = [index for index in waiting if any(call.probe_id for call in states[index])]
+        due = probing[:PROBING] or waiting
+        results = iter(generate(llm, [call for index in due for call in states[index]]))
+        for index in due:
             states[index] = advance(work[index], list(islice(results, len(states[index]))))
     return states
 

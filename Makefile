@@ -1,4 +1,6 @@
-PYTHON ?= python3
+# vLLM has no build for a newer Python.
+PYTHON_VERSION := $(shell cat .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 MODEL ?= HuggingFaceTB/SmolVLM-500M-Instruct
 DEVICE ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),gpu,cpu)
 
@@ -44,7 +46,8 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-PINNED := --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
+PINNED := --universal --python-version $(PYTHON_VERSION) --upgrade --generate-hashes \
+	--no-header --no-annotate --quiet
 COMPILE := $(BIN)/uv pip compile pyproject.toml --all-extras --group dev $(PINNED)
 
 pins: setup

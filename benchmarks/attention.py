@@ -56,7 +56,8 @@ def main(heads: Path | None, **options) -> None:
     print("| steered |", *(f"fifth {n + 1} |" for n in range(STAGES)), "on objects |")
     for name, row in columns.items():
         baselines = [None] * len(row) if name == "plain" else columns["plain"]
-        print(f"| {name} |", *(f"{cell(score)} |" for score in map(compare, row, baselines)))
+        scores = map(compare, row, baselines, strict=True)
+        print(f"| {name} |", *(f"{cell(score)} |" for score in scores))
     print(f"Objects cover {objects.float().mean():.1%} of the image tokens.")
     shifts = {name: by_head[name] - by_head["plain"] for name in list(edits)[1:]}
     for name, shift in shifts.items():

@@ -1,7 +1,7 @@
 # For a GPU:  docker build -f docker/Dockerfile -t vllm-pti .
 # For a CPU:  add --build-arg BASE=vllm/vllm-openai-cpu
 ARG BASE=vllm/vllm-openai
-ARG VLLM=0.32.0
+ARG VLLM=0.36.0
 FROM ${BASE}:v${VLLM}
 
 RUN --mount=type=bind,target=/source,rw python3 -m pip install --no-cache-dir "/source[smolvlm]"

@@ -1,11 +1,11 @@
 #!/bin/sh
-# Builds .venv for `make setup`. Usage: install.sh cpu|gpu
+# Builds .venv for `make setup`. Usage: PYTHON=... install.sh cpu|gpu
 set -eu
 device=$1
 python=.venv/bin/python
 install=".venv/bin/uv pip install --python $python"
 
-[ -x $python ] || "${PYTHON:-python3}" -m venv .venv
+[ -x $python ] || "$PYTHON" -m venv .venv
 [ -x .venv/bin/uv ] || { $python -m ensurepip >/dev/null && $python -m pip install -q uv==0.14.0; }
 site=$($python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 

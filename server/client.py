@@ -70,7 +70,7 @@ class SteeringClient(AsyncLLM):
     worker_counts: WorkerCounts
 
     @classmethod
-    def adopt(cls, client: Any) -> "SteeringClient":
+    def adopt(cls, client: Any) -> SteeringClient:
         """The server builds both with no way to choose their classes."""
         require("engine client", client)
         for mixin, instance in ((cls, client), (NotingRenderer, client.renderer)):

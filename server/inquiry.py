@@ -15,7 +15,7 @@ from vllm_pti.repair.mitigate import mitigate
 from vllm_pti.sadt.detect import detect, or_unchecked
 from vllm_pti.sadt.options import Check, Repair
 from vllm_pti.sadt.report import Report
-from vllm_pti.sadt.scene import TOKENIZATION, Call, Result, Scene, Steps, T, advance
+from vllm_pti.sadt.scene import TOKENIZATION, Call, Result, Scene, Steps, advance
 
 from .client import SteeringClient
 from .metrics import count_check, count_repair
@@ -79,7 +79,7 @@ class Inquiry:
         logger.exception("An answer could not be checked.")
         return Report.unchecked(self.check.method, RuntimeError("see the server's log"))
 
-    async def _run(self, steps: Steps[T]) -> T:
+    async def _run[T](self, steps: Steps[T]) -> T:
         """Cancelling this aborts the engine's requests."""
         results = None
         while isinstance(calls := await asyncio.to_thread(advance, steps, results), list):

@@ -65,7 +65,7 @@ async def read_body(request: Request) -> dict[str, Any]:
             raise PTIError(f"The body has too many values: over {limit:,} of {mark!r}.")
     try:
         body = await request.json()
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return {}
     return body if isinstance(body, dict) else {}
 

@@ -41,7 +41,7 @@ class Ticket:
         self.has_image.append(bool(images))
         if images and self.steering.steers:
             # An answer's first word can merge with the last token of the opening.
-            length = sum(takewhile(bool, map(eq, opening or tokens, tokens)))
+            length = sum(takewhile(bool, map(eq, opening or tokens, tokens, strict=False)))
             order = self.orders[tuple(tokens)] = Order(**dict(self.steering), prompt_length=length)
             order.boundary(len(tokens), images)
 

@@ -20,7 +20,7 @@ def test_formula_is_the_papers_and_keeps_each_rows_length(seed):
     x = torch.randn(50, 16) * torch.logspace(-6, 6, 50)[:, None]
     d, strength = torch.randn(50, 16) * torch.rand(50, 1), torch.randn(50, 1) * 3
     steered = steer(x, d, strength)
-    expected = torch.stack(list(map(turn, x, d, strength.flatten().tolist())))
+    expected = torch.stack(list(map(turn, x, d, strength.flatten().tolist(), strict=True)))
     lengths = x.norm(dim=-1, keepdim=True)
     torch.testing.assert_close(steered / lengths, expected / lengths, atol=1e-5, rtol=0)
     torch.testing.assert_close(steered.norm(dim=-1, keepdim=True), lengths, atol=0, rtol=1e-5)

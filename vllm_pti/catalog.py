@@ -46,7 +46,7 @@ class Catalog:
         return next(filter(None, (file.metadata.detector for file in own)), None)
 
     @classmethod
-    def load(cls, specs: Iterable[str], model: str, shape: tuple[int, ...]) -> "Catalog":
+    def load(cls, specs: Iterable[str], model: str, shape: tuple[int, ...]) -> Catalog:
         """Loads each `[NAME=]FILE`, and the shipped files for `model` that they do not replace."""
         paths: dict[str, Path] = {}
         named = set()

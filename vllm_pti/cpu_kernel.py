@@ -75,7 +75,7 @@ def steer(
 
 
 @jit
-def edit(layer: np.ndarray, directions: np.ndarray, jobs: "Jobs") -> None:
+def edit(layer: np.ndarray, directions: np.ndarray, jobs: Jobs) -> None:
     """`layer` is bits: [blocks, kv_heads, 2 (key, value), block_size · head_dim]."""
     shift = np.uint32(32 - np.iinfo(layer.dtype).bits)
     odd, half = np.uint32(shift > 0), np.uint32((1 << shift) - 1 >> 1)
@@ -119,6 +119,6 @@ class CPUKernel:
         self.layers = [x.view(BITS[x.dtype]).view(*x.shape[:2], 2, -1).numpy() for x in layers]
         self.directions = directions.movedim(2, 0).contiguous().numpy()
 
-    def __call__(self, jobs: "Jobs") -> None:
+    def __call__(self, jobs: Jobs) -> None:
         for layer, directions in zip(self.layers, self.directions, strict=True):
             edit(layer, directions, jobs)

@@ -1,10 +1,8 @@
 """The one exception that users are meant to read."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 class PTIError(ValueError):
@@ -15,7 +13,7 @@ class PTIError(ValueError):
         self.field = field
 
 
-def parse(model: type[Model], data: Any, root: str) -> Model:
+def parse[Model: BaseModel](model: type[Model], data: Any, root: str) -> Model:
     """Validates `data`, and reports the first fault by its dotted path from `root`."""
     try:
         return model.model_validate(data)

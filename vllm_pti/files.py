@@ -6,7 +6,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from vllm_pti.errors import Model, PTIError, parse
+from pydantic import BaseModel
+
+from vllm_pti.errors import PTIError, parse
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -28,7 +30,7 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     return [row for row in enumerate(read_text(path).split("\n"), 1) if row[1].strip()]
 
 
-def read_json(model: type[Model], path: Path) -> Model:
+def read_json[Model: BaseModel](model: type[Model], path: Path) -> Model:
     try:
         data = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -36,7 +38,7 @@ def read_json(model: type[Model], path: Path) -> Model:
     return parse(model, data, str(path))
 
 
-def read_json_lines(model: type[Model], path: Path) -> list[Model]:
+def read_json_lines[Model: BaseModel](model: type[Model], path: Path) -> list[Model]:
     rows = []
     for number, line in read_lines(path):
         try:

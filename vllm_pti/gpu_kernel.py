@@ -96,7 +96,7 @@ class GPUKernel:
             "num_warps": WARPS,
         }
 
-    def __call__(self, jobs: "Jobs") -> None:
+    def __call__(self, jobs: Jobs) -> None:
         # One int32 line a job: source, target, vectors, text row, four strengths, image rows.
         count, block_size = jobs.image_rows.shape
         table = torch.empty(count, 8 + block_size, dtype=torch.int32, pin_memory=self.cache.is_cuda)

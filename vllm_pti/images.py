@@ -17,7 +17,7 @@ HAS_PRIMARY = ("MPO", "HEIF")
 WHITE, BLACK = (255, 255, 255), (0, 0, 0)
 NEARLY_WHITE = 240
 
-Colour = tuple[int, int, int]
+type Colour = tuple[int, int, int]
 
 register_heif_opener()
 

@@ -64,7 +64,7 @@ def detect(
         return or_unchecked(detect_objects(scene, own[0], own[1], check), check)
 
     shown = scenes(ready(llm, check), conversations, resolve(llm, pti), len(answers))
-    return run_all(llm, map(steps, shown, answers))
+    return run_all(llm, map(steps, shown, answers, strict=True))
 
 
 def mitigate(

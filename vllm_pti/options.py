@@ -21,7 +21,7 @@ class Options(BaseModel):
     lambda_v_txt: Strength | None = None
 
     @classmethod
-    def from_field(cls, value: Any, default: bool = False) -> "Options | None":
+    def from_field(cls, value: Any, default: bool = False) -> Options | None:
         """None if the field asks for stock vLLM. `default` is what no value means."""
         value = default if value is None else value
         if isinstance(value, bool):

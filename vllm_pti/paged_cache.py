@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from vllm_pti.formula import steer
 
 # Stores float32 keys and values, each [rows, kv_heads, head_dim], in a layer at the given slots.
-Write = Callable[[int, Tensor, Tensor, Tensor], None]
+type Write = Callable[[int, Tensor, Tensor, Tensor], None]
 
 IMAGE, TEXT = 0, 1
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}

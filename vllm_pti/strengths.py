@@ -23,7 +23,7 @@ class Strengths(BaseModel):
     lambda_v_txt: Strength
 
     @classmethod
-    def both(cls, key: float, value: float) -> "Strengths":
+    def both(cls, key: float, value: float) -> Strengths:
         """The same strengths for both modalities, as the paper sets them."""
         return cls(lambda_k_img=key, lambda_v_img=value, lambda_k_txt=key, lambda_v_txt=value)
 

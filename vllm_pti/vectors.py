@@ -60,7 +60,7 @@ class Vectors:
         write_atomically(path, save(dict(zip(TENSORS, tensors, strict=True)), header))
 
     @classmethod
-    def load(cls, path: Path) -> "Vectors":
+    def load(cls, path: Path) -> Vectors:
         if not path.is_file():
             raise PTIError(f"Vectors file {path} does not exist, or is not a file.")
         try:

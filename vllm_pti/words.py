@@ -109,7 +109,7 @@ class ObjectWords(WordFinder):
             return [m for m in mentions if not normal(text[m.start : m.end]).startswith("seat")]
         return mentions
 
-    def present(self, sample: "Sample") -> set[str]:
+    def present(self, sample: Sample) -> set[str]:
         """CHAIR's truth: the annotated classes, and those that a caption names."""
         named = {mention.category for caption in sample.captions for mention in self.find(caption)}
         return sample.categories | named

@@ -30,7 +30,7 @@ class Comparison(BaseModel):
     ratio: Estimate | None
 
     @classmethod
-    def of(cls, stock: list[float], plugin: list[float]) -> "Comparison":
+    def of(cls, stock: list[float], plugin: list[float]) -> Comparison:
         """The geometric mean of the rounds' ratios, with Student's 95% interval."""
         ratio = None
         if min(*stock, *plugin) > 0:
@@ -48,7 +48,7 @@ class Results(BaseModel):
     samples: dict[str, dict[str, list[Sample]]] = {}  # By workload, server and round.
 
     @classmethod
-    def open(cls, folder: Path, setup: Setup) -> "Results":
+    def open(cls, folder: Path, setup: Setup) -> Results:
         if not (path := folder / "results.json").exists():
             return cls(setup=setup)
         try:

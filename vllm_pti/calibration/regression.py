@@ -1,6 +1,7 @@
 """Fits the detector, and measures it on photographs that each fit did not see."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -23,8 +24,8 @@ def regress(examples: Sequence[Example]) -> Detector | None:
         return None
     chances = np.zeros(len(examples))
     for held in (photos % FOLDS == fold for fold in range(FOLDS)):
-        detector = fit([examples[index] for index in np.flatnonzero(~held)])
-        chances[held] = [detector.chance(examples[index].signals) for index in np.flatnonzero(held)]
+        detector = fit(list(compress(examples, ~held)))
+        chances[held] = [detector.chance(example.signals) for example in compress(examples, held)]
 
     detector, kinds = fit(examples), np.array([example.kind for example in examples])
     for kind in dict.fromkeys(example.kind for example in examples):

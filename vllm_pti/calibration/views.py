@@ -15,7 +15,7 @@ from vllm_pti.words import ObjectWords
 CROPS = 2
 SHOWN = 0.3  # The share of an object that a crop must keep for it to count as there.
 
-Box = tuple[int, int, int, int]
+type Box = tuple[int, int, int, int]
 
 
 class View(NamedTuple):

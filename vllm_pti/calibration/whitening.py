@@ -26,7 +26,7 @@ class Whitening:
     steps: int = 0
 
     @classmethod
-    def like(cls, directions: Tensor) -> "Whitening":
+    def like(cls, directions: Tensor) -> Whitening:
         squares = directions.new_zeros(2, *directions.shape, directions.shape[-1])
         return cls(torch.zeros_like(directions), squares[0], squares[1])
 

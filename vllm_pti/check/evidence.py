@@ -25,8 +25,8 @@ PLAIN = Strengths.both(0.0, 0.0)
 STEERED = Strengths(lambda_k_img=0.3, lambda_v_img=0.9, lambda_k_txt=0.5, lambda_v_txt=0.7)
 OTHER = Strengths(lambda_k_img=0.8, lambda_v_img=0.1, lambda_k_txt=0.1, lambda_v_txt=2.0)
 
-Rows = dict[str, Tensor]  # One rank's, as the worker gives them.
-Answer = tuple[Strengths, RequestOutput]
+type Rows = dict[str, Tensor]  # One rank's, as the worker gives them.
+type Answer = tuple[Strengths, RequestOutput]
 
 
 @dataclass

@@ -117,7 +117,7 @@ def with_repairs(
     return by_name(rows), repairs
 
 
-def run(benchmark: "Benchmark", judge: dict[str, Any] | None = None, **options: Any) -> None:
+def run(benchmark: Benchmark, judge: dict[str, Any] | None = None, **options: Any) -> None:
     from vllm_pti.evaluation.benchmark import Answer
     from vllm_pti.evaluation.detection import Detection
     from vllm_pti.evaluation.endpoint import Endpoint

@@ -42,7 +42,7 @@ def unwind_on_signals() -> None:
         signal.signal(ending, signal.default_int_handler)
 
 
-def load_data(coco: Path, synonyms: Path | None) -> tuple["Dataset", "ObjectWords"]:
+def load_data(coco: Path, synonyms: Path | None) -> tuple[Dataset, ObjectWords]:
     from vllm_pti.coco import load_coco
     from vllm_pti.words import ObjectWords
 
@@ -52,7 +52,7 @@ def load_data(coco: Path, synonyms: Path | None) -> tuple["Dataset", "ObjectWord
 
 def load_labelled(
     coco: Path, synonyms: Path | None, captions_suffice: bool = True
-) -> tuple["Dataset", "ObjectWords"]:
+) -> tuple[Dataset, ObjectWords]:
     """An image with no label may only be waiting for its labels."""
     dataset, words = load_data(coco, synonyms)
     samples = [s for s in dataset.samples if s.annotations or (captions_suffice and s.captions)]

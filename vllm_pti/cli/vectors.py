@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def strengths(
     context: click.Context, option: click.Parameter, pair: tuple[float, float] | None
-) -> "Strengths | None":
+) -> Strengths | None:
     from vllm_pti.strengths import MAX_STRENGTH, Strengths
 
     if pair and not all(abs(value) <= MAX_STRENGTH for value in pair):
@@ -41,7 +41,7 @@ recommend_option = click.option(
 )
 
 
-def write(vectors: "Vectors", output: Path, recommend: "Strengths | None") -> None:
+def write(vectors: Vectors, output: Path, recommend: Strengths | None) -> None:
     vectors.metadata.recommended = recommend or vectors.metadata.recommended
     vectors.save(output)
     click.echo(f"Wrote {output}.")
@@ -75,7 +75,7 @@ def extract(
     coco: Path,
     synonyms: Path | None,
     output: Path,
-    recommend: "Strengths | None",
+    recommend: Strengths | None,
     pairs: int,
     aggregate: str,
     random_mask: float | None,
@@ -150,9 +150,7 @@ def calibrate(
 @click.option("--model", required=True, help="The model that the directions were made for.")
 @output_option
 @recommend_option
-def import_(
-    image: Path, text: Path, model: str, output: Path, recommend: "Strengths | None"
-) -> None:
+def import_(image: Path, text: Path, model: str, output: Path, recommend: Strengths | None) -> None:
     """Convert the PTI authors' IMAGE and TEXT .pt files, without running their pickles."""
     from vllm_pti.released import convert
 

@@ -21,7 +21,7 @@ class PTIKVCacheManager(KVCacheManager):
     copied: list[KVCacheBlock]
 
     @classmethod
-    def adopt(cls, manager: KVCacheManager) -> "PTIKVCacheManager":
+    def adopt(cls, manager: KVCacheManager) -> PTIKVCacheManager:
         """The scheduler builds its manager with no way to choose the class."""
         require("KV cache manager", manager)
         require("KV cache group's manager", manager.coordinator.single_type_managers[0])

@@ -48,7 +48,7 @@ class Readings:
                 self.unfinished[chunk.request_id] = Part(chunk.survey.probe, reading)
         try:
             decoder = self.open_decoder()
-        except (AttributeError, KeyError, ValueError):
+        except AttributeError, KeyError, ValueError:
             logger.exception("This model's layers cannot be read.")
             self.unfinished.clear()
             yield

@@ -27,7 +27,7 @@ logger = init_logger(f"vllm.{__name__}")
 class PTIScheduler(Scheduler):
     """The only trigger is "this step starts at N-1", so a preempted request is edited anew."""
 
-    def __new__(cls, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> "PTIScheduler":
+    def __new__(cls, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> PTIScheduler:
         # --scheduler-cls replaces vLLM's own choice between its two schedulers.
         is_async = vllm_config.scheduler_config.async_scheduling
         return super().__new__(AsyncPTIScheduler if is_async else cls)

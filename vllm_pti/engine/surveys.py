@@ -33,7 +33,7 @@ class Survey:
         return int(min([*patches, *self.positions, *self.states, self.length - 1]))
 
     @classmethod
-    def of(cls, probe: Probe, request: Request, config: VllmConfig) -> "Survey":
+    def of(cls, probe: Probe, request: Request, config: VllmConfig) -> Survey:
         model, images = config.model_config, image_ranges(request)
         length, layers = request.num_prompt_tokens, model.get_total_num_hidden_layers()
         opening = length - probe.answer_length

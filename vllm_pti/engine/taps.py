@@ -21,7 +21,7 @@ from vllm_pti.sadt.probe import Probe, Reading
 
 ROWS = 64  # Reduced at a time, which bounds the logits and the scores.
 
-Inputs = tuple[Tensor, ...]
+type Inputs = tuple[Tensor, ...]
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -17,7 +17,6 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_pti.engine.decoder import Decoder
 from vllm_pti.engine.edits import Edit, batch
-from vllm_pti.engine.frames import with_stack_room
 from vllm_pti.engine.layers import Group, edited_rows, open_cache
 from vllm_pti.engine.names import require, uses_v2
 from vllm_pti.engine.readings import Readings
@@ -53,7 +52,6 @@ class PTIWorker(Worker):
                     spec: Any = getattr(group, "kv_cache_spec", group)  # 0.36 has no spec.
                     self.groups[index] = Group(names, spec.block_size, cache)
 
-    @with_stack_room
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         if edits := getattr(scheduler_output, "pti_edits", None):
             started = time.perf_counter_ns()

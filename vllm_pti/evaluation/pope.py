@@ -41,7 +41,7 @@ class Pope(YesNo):
     unclear = True  # As in POPE's own scorer.
 
     @classmethod
-    def read(cls, folder: Path, images: Folder) -> "Pope":
+    def read(cls, folder: Path, images: Folder) -> Pope:
         paths = sorted(folder.glob("*pope_*.json*"))
         if not paths:
             raise PTIError(f"{folder} has no POPE file, such as coco_pope_random.json.")
@@ -55,7 +55,7 @@ class Pope(YesNo):
         )
 
     @classmethod
-    def build(cls, dataset: Dataset, samples: Iterable[Sample], words: ObjectWords) -> "Pope":
+    def build(cls, dataset: Dataset, samples: Iterable[Sample], words: ObjectWords) -> Pope:
         """Asks of each sample up to three objects that it has, and in each split as many others."""
         popularity = Counter(name for sample in dataset.samples for name in sample.categories)
         company = dataset.company()

@@ -29,7 +29,7 @@ DECODINGS: dict[str, dict[str, Any]] = {
     "beam": {"temperature": 0, "use_beam_search": True, "n": 5},
 }
 
-Answers = dict[str, list[Answer]]  # By setting, in the order of the benchmark's questions.
+type Answers = dict[str, list[Answer]]  # By setting, in the order of the benchmark's questions.
 
 
 class Manifest(BaseModel):
@@ -48,7 +48,7 @@ class Protocol:
     extra_body: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def at(cls, temperature: float, max_tokens: int) -> "Protocol":
+    def at(cls, temperature: float, max_tokens: int) -> Protocol:
         decoding = "nucleus" if temperature else "greedy"
         return cls(decoding, max_tokens, extra_body={"temperature": temperature})
 

@@ -20,7 +20,7 @@ class Estimate(BaseModel):
     high: float | None
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Estimate":
+    def of(cls, values: np.ndarray) -> Estimate:
         """From the sample's own value, followed by the resamples'."""
         with warnings.catch_warnings(action="ignore"):
             figures = [values[0], *np.nanpercentile(values[1:], [2.5, 97.5])]

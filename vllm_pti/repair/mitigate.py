@@ -15,7 +15,7 @@ from vllm_pti.sadt.scene import Scene, Steps
 
 STRATEGIES = {"rewrite": rewrite, "rewind": rewind, "paper": harm_and_veed}
 
-Repaired = tuple[CompletionOutput, Report]
+type Repaired = tuple[CompletionOutput, Report]
 
 
 def mitigate(

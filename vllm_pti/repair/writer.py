@@ -28,7 +28,7 @@ class Draft(NamedTuple):
     stop_reason: int | str | None
 
     @classmethod
-    def of(cls, choice: CompletionOutput, before: str = "") -> "Draft":
+    def of(cls, choice: CompletionOutput, before: str = "") -> Draft:
         return cls(before + choice.text, choice.finish_reason, choice.stop_reason)
 
 

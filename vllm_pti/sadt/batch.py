@@ -1,7 +1,7 @@
 """Runs checks and repairs on a `vllm.LLM`, many at a time."""
 
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import batched, islice
 from typing import Any
 
 from vllm import LLM
@@ -9,7 +9,7 @@ from vllm import LLM
 from vllm_pti.catalog import Steering
 from vllm_pti.errors import PTIError
 from vllm_pti.sadt.probe import COLLECT
-from vllm_pti.sadt.scene import TOKENIZATION, Call, Result, Scene, Served, Steps, T, advance
+from vllm_pti.sadt.scene import TOKENIZATION, Call, Result, Scene, Served, Steps, advance
 
 TOGETHER = 64  # Their images are held in memory, and should stay in the prefix cache.
 PROBING = 7  # The worker has room for so many readings of the largest size.
@@ -25,14 +25,11 @@ def scenes(
     return (Scene(served, prompt, steering) for prompt in prompts)
 
 
-def run_all(llm: LLM, work: Iterable[Steps[T]]) -> list[T]:
-    pending, outcomes = iter(work), []
-    while some := list(islice(pending, TOGETHER)):
-        outcomes += run(llm, some)
-    return outcomes
+def run_all[T](llm: LLM, work: Iterable[Steps[T]]) -> list[T]:
+    return [each for some in batched(work, TOGETHER, strict=False) for each in run(llm, some)]
 
 
-def run(llm: LLM, work: list[Steps[T]]) -> list[Any]:
+def run(llm: LLM, work: Sequence[Steps[Any]]) -> list[Any]:
     """Probes go first, so that the slow calls, which write text, all run in one batch."""
     states: list[Any] = [advance(steps, None) for steps in work]
     while waiting := [index for index, state in enumerate(states) if isinstance(state, list)]:

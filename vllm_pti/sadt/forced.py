@@ -15,7 +15,7 @@ class Forced(NamedTuple):
     starts: list[int]  # Of each token, in `text`. Those outside it are before or past its ends.
 
     @classmethod
-    def written(cls, text: str, prompt: list[int], tokenizer: Any) -> "Forced":
+    def written(cls, text: str, prompt: list[int], tokenizer: Any) -> Forced:
         """Any text, tokenised as the model would have written it after `prompt`."""
         lead = ": " if tokenizer.decode(prompt[-1:]).endswith(":") and text[:1] != " " else ""
         encoded = tokenizer(
@@ -29,7 +29,7 @@ class Forced(NamedTuple):
         return cls(text, encoded["input_ids"][first:], starts[first:])
 
     @classmethod
-    def generated(cls, text: str, tokens: list[int], tokenizer: Any) -> "Forced":
+    def generated(cls, text: str, tokens: list[int], tokenizer: Any) -> Forced:
         """`text` may be only a part of what `tokens` say, after reasoning or before a stop."""
         for skip_special_tokens in (True, False):
             stream = DecodeStream(skip_special_tokens=skip_special_tokens)

@@ -39,7 +39,7 @@ class Check(BaseModel):
             raise ValueError(f"{owner} has no {given[0]}")
 
     @model_validator(mode="after")
-    def refuse_idle_options(self) -> "Check":
+    def refuse_idle_options(self) -> Check:
         idle = {"threshold"} if self.method == "llcc" else {"attention_threshold", "similarity"}
         self.refuse(idle, f"the method {self.method}")
         if not self.signals:
@@ -56,7 +56,7 @@ class Repair(Check):
     alpha: Share = 0.0
 
     @model_validator(mode="after")
-    def refuse_other_strategies_options(self) -> "Repair":
+    def refuse_other_strategies_options(self) -> Repair:
         idle = {"rounds"} if self.strategy == "paper" else {"mask", "alpha"}
         self.refuse(idle, f"the strategy {self.strategy}")
         return self

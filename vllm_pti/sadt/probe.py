@@ -47,5 +47,5 @@ class Reading(NamedTuple):
         return save(self._asdict())
 
     @classmethod
-    def load(cls, data: bytes) -> "Reading":
+    def load(cls, data: bytes) -> Reading:
         return cls(**load(data))

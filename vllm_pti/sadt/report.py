@@ -46,7 +46,7 @@ class Report(BaseModel):
     original: Original | None = None  # Where a repair was tried.
 
     @classmethod
-    def unchecked(cls, method: str, error: Exception) -> "Report":
+    def unchecked(cls, method: str, error: Exception) -> Report:
         return cls(
             method=method, checked=False, objects=[], reason=str(error).removeprefix("sadt: ")
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -39,7 +39,7 @@ class Result(NamedTuple):
     reading: bytes | None = None
 
     @classmethod
-    def of_probe(cls, output: RequestOutput, by_rank: Iterable[bytes | None]) -> "Result":
+    def of_probe(cls, output: RequestOutput, by_rank: Iterable[bytes | None]) -> Result:
         return cls(output, True, next(filter(None, by_rank), None))
 
     @property
@@ -57,12 +57,11 @@ class Result(NamedTuple):
         return Reading.load(self.reading or b"")
 
 
-T = TypeVar("T")
 # Work that needs the engine. The server and `vllm.LLM` each run the calls in their own way.
-Steps = Generator[list[Call], list[Result], T]
+type Steps[T] = Generator[list[Call], list[Result], T]
 
 
-def advance(steps: Steps[T], results: Any) -> list[Call] | T:
+def advance[T](steps: Steps[T], results: Any) -> list[Call] | T:
     """The next calls, or the outcome. `results` is None at first."""
     try:
         return steps.send(results)
@@ -121,7 +120,7 @@ class Scene:
     def written(self, text: str) -> Forced:
         return Forced.written(text, self.prompt["prompt_token_ids"], self.served.tokenizer)
 
-    def showing(self, images: list[Image.Image]) -> "Scene":
+    def showing(self, images: list[Image.Image]) -> Scene:
         """With other images of the same sizes. The old ones' ids would bring those back."""
         data = self.prompt["multi_modal_data"] | {"image": images}
         prompt = self.prompt | {"multi_modal_data": data}

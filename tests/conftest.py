@@ -15,6 +15,8 @@ os.environ.pop("VLLM_PLUGINS", None)
 os.environ.update(
     VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_NUM_OF_RESERVED_CPU="0", VLLM_NO_USAGE_STATS="1"
 )
+# A GPU otherwise rounds float32 products to ten bits, which is past the oracle's tolerance.
+os.environ.update(NVIDIA_TF32_OVERRIDE="0", TRITON_F32_DEFAULT="ieee")
 
 
 @pytest.fixture(scope="session")

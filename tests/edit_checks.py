@@ -8,13 +8,39 @@ import numpy as np
 import torch
 from reference import turn
 
-from vllm_pti.paged_cache import Jobs, PagedCache
+from vllm_pti.jobs import Jobs
+from vllm_pti.paged_cache import PagedCache
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HAS_KERNEL = DEVICE == "cuda" or "TRITON_INTERPRET" in os.environ
+HAS_FLOAT8 = DEVICE == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
 LAYERS, BLOCKS, HEADS = 2, 8, 3
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-TOLERANCE[torch.float8_e4m3fn] = 0.2
+TOLERANCE |= {torch.float8_e4m3fn: 0.2, torch.float8_e5m2: 0.3}
+
+
+def convert(bits, source, target, rounding):
+    """For Triton's interpreter, whose own conversion drops the carry when it rounds up."""
+    dtypes = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+    dtypes |= {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+    values = torch.frombuffer(bytearray(bits.tobytes()), dtype=dtypes[source.name])
+    converted = values.to(dtypes[target.name]).view(torch.uint8).numpy()
+    return converted.view(f"uint{target.primitive_bitwidth}").reshape(bits.shape)
+
+
+def opened(layers, directions, write, use_kernel):
+    cache = PagedCache(layers, directions, write)
+    if not use_kernel:
+        cache.kernel = None
+    elif not cache.kernel:  # The GPU's, interpreted.
+        assert HAS_KERNEL and DEVICE == "cpu"
+        from triton.runtime import interpreter
+
+        from vllm_pti.gpu_kernel import GPUKernel
+
+        interpreter._convert_float = convert
+        cache.kernel = GPUKernel(layers, cache.directions)
+    return cache
 
 
 def check_edit(layers, write, use_kernel=False):
@@ -36,15 +62,8 @@ def check_edit(layers, write, use_kernel=False):
     before = store()
     directions = torch.randn(2, 2, LAYERS, 2, HEADS, width // 2) / width**0.5
     directions[1, 0, 0, 0, 0] = 0
-    cache = PagedCache(layers, directions, write)
+    cache = opened(layers, directions, write, use_kernel)
     assert torch.equal(contents(), before)
-    if not use_kernel:
-        cache.kernel = None
-    elif not cache.kernel:  # The GPU's, interpreted.
-        assert HAS_KERNEL
-        from vllm_pti.gpu_kernel import GPUKernel
-
-        cache.kernel = GPUKernel(layers, cache.directions)
 
     jobs = Jobs(
         source=np.array([2, 2, 3, 7]),

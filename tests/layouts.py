@@ -8,7 +8,7 @@ GPU_ORDERS = ["LBNHC", "LBHNC", "LHBNC", "BLNHC", "BLHNC", "BHLNC"]
 def gpu_cache(order, layers, blocks, heads, block_size, dim, dtype, device):
     """Random layers that are strided views of one buffer, in the dimension order `order`."""
     sizes = dict(zip("LBHNC", (layers, blocks, heads, block_size, 2 * dim), strict=True))
-    buffer = torch.randn([sizes[name] for name in order], dtype=dtype, device=device)
+    buffer = torch.randn([sizes[name] for name in order], device=device).to(dtype)
     views = list(buffer.permute([order.index(name) for name in "LBHNC"]))
 
     def write(layer, keys, values, slots):

@@ -12,7 +12,16 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from edit_checks import BLOCKS, DEVICE, HAS_KERNEL, HEADS, LAYERS, check_edit, run_interpreted
+from edit_checks import (
+    BLOCKS,
+    DEVICE,
+    HAS_FLOAT8,
+    HAS_KERNEL,
+    HEADS,
+    LAYERS,
+    check_edit,
+    run_interpreted,
+)
 from servers import V2
 from triton.runtime import interpreter
 from vllm.v1.attention.backend import AttentionType
@@ -104,7 +113,7 @@ if HAS_KERNEL:
     @pytest.mark.parametrize("backend", BACKENDS)
     def test_each_backend(backend, layout, cache_dtype):
         cache = vllm_cache(backend, KVCacheLayout[layout], cache_dtype)
-        check_edit(*cache, use_kernel=cache_dtype == "auto")
+        check_edit(*cache, use_kernel=cache_dtype == "auto" or HAS_FLOAT8)
 
     @pytest.mark.parametrize("layout", KVCacheLayout, ids=lambda layout: layout.name)
     def test_each_layout(layout):

@@ -3,13 +3,25 @@
 import numpy as np
 import pytest
 import torch
-from edit_checks import BLOCKS, DEVICE, HAS_KERNEL, HEADS, LAYERS, check_edit, run_interpreted
+from edit_checks import (
+    BLOCKS,
+    DEVICE,
+    HAS_FLOAT8,
+    HAS_KERNEL,
+    HEADS,
+    LAYERS,
+    TOLERANCE,
+    check_edit,
+    opened,
+    run_interpreted,
+)
 from layouts import GPU_ORDERS, cpu_cache, gpu_cache
 from reference import turn
 
 from vllm_pti import paged_cache
 from vllm_pti.formula import steer
-from vllm_pti.paged_cache import Jobs, PagedCache
+from vllm_pti.jobs import Jobs
+from vllm_pti.paged_cache import PagedCache
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -87,10 +99,21 @@ if HAS_KERNEL:
         check_edit(*gpu_cache(order, LAYERS, BLOCKS, HEADS, 16, 32, torch.float32, DEVICE), True)
 
     @pytest.mark.parametrize("block_size, dim", [(8, 64), (48, 80), (32, 128)])
-    # Triton's interpreter has no bfloat16.
-    @pytest.mark.parametrize("dtype", DTYPES[: 3 if DEVICE == "cuda" else 2])
+    @pytest.mark.parametrize("dtype", TOLERANCE)
     def test_kernel_in_each_shape(block_size, dim, dtype):
+        if dtype.itemsize == 1 and not HAS_FLOAT8:
+            pytest.skip("needs Ada or later")
         check_edit(*gpu_cache("LBNHC", LAYERS, BLOCKS, HEADS, block_size, dim, dtype, DEVICE), True)
+
+    @pytest.mark.parametrize("use_kernel", [True, False])
+    def test_kernel_in_each_case_of_overflow(use_kernel):
+        """Two values of 60,000 are turned into one, which float16 cannot hold."""
+        layers, write = gpu_cache("LBNHC", 1, 2, 1, 16, 16, torch.float16, DEVICE)
+        layers[0][1] = 60_000 * (torch.arange(32, device=DEVICE) % 16 < 2)
+        cache = opened(layers, torch.eye(16)[0].expand(1, 2, 1, 2, 1, 16), write, use_kernel)
+        rows, strengths = np.ones((1, 16), bool), np.full((1, 2, 2), 4, np.float32)
+        cache.edit(Jobs(*np.array([[1], [1], [0], [-1]]), rows, strengths))
+        assert (layers[0][1, ..., ::16] == torch.finfo(torch.float16).max).all()
 
 else:
 

@@ -1,7 +1,6 @@
 """The copy and the edit in one pass on a CPU, where a block's keys are transposed."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numba
 import numpy as np
@@ -9,9 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_pti.formula import TINY
-
-if TYPE_CHECKING:
-    from vllm_pti.paged_cache import Jobs
+from vllm_pti.jobs import Jobs
 
 BITS = {torch.bfloat16: torch.uint16, torch.float32: torch.uint32}  # A float32's upper ones.
 ZERO, ONE, LEAST = np.float32(0), np.float32(1), np.float32(TINY)

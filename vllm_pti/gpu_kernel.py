@@ -1,7 +1,6 @@
 """The copy and the edit in one pass on a GPU, over every layer and request of a step."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,8 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from vllm_pti.paged_cache import Jobs
+from vllm_pti.jobs import Jobs
 
 TILE_ROWS = 16
 WARPS = 2
@@ -18,14 +16,13 @@ WARPS = 2
 
 @triton.jit
 def steer(x: tl.tensor, d: tl.tensor, strength: tl.tensor) -> tl.tensor:
-    """formula.steer, for x [rows, dim], d [1, dim] and strength [rows, 1]."""
-    rows = x.to(tl.float32)
-    length = tl.sqrt(tl.sum(rows * rows, 1, keep_dims=True))
+    """formula.steer, for float32 x [rows, dim], d [1, dim] and strength [rows, 1]."""
+    length = tl.sqrt(tl.sum(x * x, 1, keep_dims=True))
     lengths = tl.maximum(length * tl.sqrt(tl.sum(d * d, 1, keep_dims=True)), 1e-30)
-    cos = tl.sum(rows * d, 1, keep_dims=True) / lengths
-    turned = rows + length * strength * (1 + tl.maximum(-cos, 0.0)) * d
+    cos = tl.sum(x * d, 1, keep_dims=True) / lengths
+    turned = x + length * strength * (1 + tl.maximum(-cos, 0.0)) * d
     turned *= length / tl.maximum(tl.sqrt(tl.sum(turned * turned, 1, keep_dims=True)), 1e-30)
-    return tl.where(strength == 0, x, turned.to(x.dtype))
+    return tl.where(strength == 0, x, turned)
 
 
 @triton.jit
@@ -42,6 +39,7 @@ def edit(
     TILE_ROWS: tl.constexpr,
     TILE_DIM: tl.constexpr,
     ALIGN: tl.constexpr,
+    LARGEST: tl.constexpr,
 ) -> None:
     """A program takes the keys, or the values, of one head in up to TILE_ROWS rows of a block."""
     tiles: tl.constexpr = (BLOCK + TILE_ROWS - 1) // TILE_ROWS
@@ -56,6 +54,7 @@ def edit(
     values = cache + tl.load(layer_offsets + layer) * ALIGN + head.to(tl.int64) * STRIDES[1]
     values += row * STRIDES[2] + kv * DIM + column
     x = tl.load(values + tl.load(job).to(tl.int64) * STRIDES[0], inside, other=0.0)
+    x = x.to(tl.float32)
 
     modality: tl.constexpr = LAYERS * 2 * HEADS * DIM
     d = directions + tl.load(job + 2) * 2 * modality + ((layer * 2 + kv) * HEADS + head) * DIM
@@ -67,6 +66,8 @@ def edit(
     strength = tl.load(job + 4 + kv).to(tl.float32, bitcast=True)
     is_image = tl.load(job + 8 + row, row < BLOCK, other=0) != 0
     x = steer(x, tl.load(d + column, column < DIM, other=0.0), tl.where(is_image, strength, 0.0))
+    # An edit can gather a row's length into one value.
+    x = tl.clamp(x, -LARGEST, LARGEST, propagate_nan=tl.PropagateNan.ALL)
     tl.store(values + tl.load(job + 1).to(tl.int64) * STRIDES[0], x, inside)
 
 
@@ -75,6 +76,12 @@ class GPUKernel:
 
     Only the grid depends on the jobs, so it compiles once. It never waits for the device.
     """
+
+    @staticmethod
+    def takes(layer: Tensor) -> bool:
+        """Triton converts float8 on NVIDIA's Ada and later."""
+        is_recent = torch.version.cuda and torch.cuda.get_device_capability(layer.device) >= (8, 9)
+        return bool(layer.itemsize > 1 or is_recent)
 
     def __init__(self, layers: Sequence[Tensor], directions: Tensor) -> None:
         self.cache, self.directions = layers[0], directions
@@ -93,6 +100,7 @@ class GPUKernel:
             "TILE_ROWS": TILE_ROWS,
             "TILE_DIM": triton.next_power_of_2(width // 2),
             "ALIGN": align,
+            "LARGEST": torch.finfo(self.cache.dtype).max,
             "num_warps": WARPS,
         }
 

@@ -1,7 +1,6 @@
 """Copies and edits blocks of a paged KV cache, whatever the order of the values inside them."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from vllm_pti.formula import steer
+from vllm_pti.jobs import Jobs
 
 # Stores float32 keys and values, each [rows, kv_heads, head_dim], in a layer at the given slots.
 type Write = Callable[[int, Tensor, Tensor, Tensor], None]
@@ -16,17 +16,6 @@ type Write = Callable[[int, Tensor, Tensor, Tensor], None]
 IMAGE, TEXT = 0, 1
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 CHUNK = 1 << 23  # Values edited at a time, which bounds the float32 temporaries.
-
-
-class Jobs(NamedTuple):
-    """One entry for each block. No target is another entry's source."""
-
-    source: np.ndarray  # int [blocks]
-    target: np.ndarray  # int [blocks]; the source itself, for an edit in place
-    vectors: np.ndarray  # int [blocks]; index into the directions
-    text_row: np.ndarray  # int [blocks]; negative in a block without one
-    image_rows: np.ndarray  # bool [blocks, block_size]
-    strengths: np.ndarray  # float32 [blocks, 2 (image, text), 2 (key, value)]
 
 
 class PagedCache:
@@ -59,10 +48,11 @@ class PagedCache:
 
     def _kernel(self, layers: Sequence[Tensor]) -> Callable[[Jobs], None] | None:
         """The device's own, if it takes this cache. Torch's operators take any, in more time."""
-        if self.device.type == "cuda" and self.dtype.itemsize > 1 and self.holds_plain_rows():
+        if self.device.type == "cuda" and self.holds_plain_rows():
             from vllm_pti.gpu_kernel import GPUKernel
 
-            return GPUKernel(layers, self.directions)
+            if GPUKernel.takes(layers[0]):
+                return GPUKernel(layers, self.directions)
         if self.device.type == "cpu":
             from vllm_pti.cpu_kernel import CPUKernel
 

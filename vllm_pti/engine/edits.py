@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from vllm_pti.paged_cache import Jobs
+from vllm_pti.jobs import Jobs
 
 
 @dataclass(frozen=True)

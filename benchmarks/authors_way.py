@@ -1,14 +1,16 @@
-"""Tokens a second as the PTI authors serve: transformers, one request at a time.
+"""This server against the PTI authors' way: transformers, one request at a time.
 
     python benchmarks/authors_way.py [--tokens 512]
 
-Its requests are those of `vllm-pti bench`, without HTTP.
+Each request has a new image, and strengths of its own. Only the server pays for HTTP.
 """
 
 import base64
 import io
 import time
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import click
 import torch
@@ -16,18 +18,18 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from vllm_pti.bench.chats import Chat, Chats
-from vllm_pti.bench.workloads import ALONE
+from vllm_pti.bench.results import PLUGIN, Results, Setup
+from vllm_pti.bench.rounds import WARM_UP, Rounds
+from vllm_pti.bench.workloads import ALONE, DEFAULT
 from vllm_pti.catalog import shipped
 from vllm_pti.formula import steer
-from vllm_pti.memory import keep_freed_memory
+from vllm_pti.memory import keep_freed_memory, release_memory
 from vllm_pti.vectors import Vectors
 
+CHATS = Chats([], splits=True)
 
-@click.command(help=__doc__)
-@click.option("--model", "name", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-@click.option("--tokens", default=512)
-@click.option("--requests", default=3)
-def main(name: str, tokens: int, requests: int) -> None:
+
+def authors_speed(name: str, tokens: int, requests: int = 3) -> float:
     keep_freed_memory()
     vectors = Vectors.load(shipped(name)["default"])
     processor = AutoProcessor.from_pretrained(vectors.metadata.model)
@@ -60,11 +62,29 @@ def main(name: str, tokens: int, requests: int) -> None:
         output = model.generate(input_ids=ids, past_key_values=cache, do_sample=False, **length)
         return output.shape[1] - ids.shape[1]
 
-    first, *chats = Chats([], splits=True).of(replace(ALONE, chats=requests), "", is_stock=False)
+    first, *chats = CHATS.of(replace(ALONE, chats=requests), "", is_stock=False)
     generate(first, 8)
     started = time.perf_counter()
     total = sum(generate(chat, tokens) for chat in chats)
-    print(f"{total / (time.perf_counter() - started):.1f} tokens/s")
+    return total / (time.perf_counter() - started)
+
+
+@click.command(help=__doc__)
+@click.option("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+@click.option("--tokens", default=512)
+@click.option("--clients", multiple=True, default=[1, 16, 64])
+def main(model: str, tokens: int, clients: tuple[int, ...]) -> None:
+    print(f"The authors' way: {(theirs := authors_speed(model, tokens)):.1f} tokens/s", flush=True)
+    release_memory()
+    setup = Setup(model=model, flags=[], vectors=[], images=None, vllm="", device="")
+    with TemporaryDirectory() as folder:
+        rounds = Rounds(Results(setup=setup), Path(folder), CHATS)
+        with rounds.serve(PLUGIN, DEFAULT) as server:
+            rounds.sample(server.url, PLUGIN, "warm-up", WARM_UP)
+            for count in clients:
+                workload = replace(ALONE, clients=count, tokens=tokens)
+                ours = rounds.sample(server.url, PLUGIN, str(count), workload).tokens_per_second
+                print(f"{count} clients: {ours:.1f} tokens/s, {ours / theirs:.1f} times that")
 
 
 if __name__ == "__main__":

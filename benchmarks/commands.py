@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import time
+import tracemalloc
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -20,12 +21,13 @@ from typing import Any
 import click
 
 from vllm_pti.bench.chats import Chats, find_photos
-from vllm_pti.catalog import shipped
+from vllm_pti.catalog import Catalog, shipped
 from vllm_pti.cli.options import coco_option
 from vllm_pti.coco import load_coco
 from vllm_pti.contrasts import PROMPT
 from vllm_pti.evaluation.endpoint import Endpoint
 from vllm_pti.local_server import CPU_ENV, local_server
+from vllm_pti.vectors import Vectors
 
 MODEL, ONE_TILE = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
 TILE_FLAG = f"--mm-processor-kwargs={json.dumps(ONE_TILE)}"
@@ -37,7 +39,7 @@ def timed(name: str, work: Callable[..., Any], *args: Any, repeats: int = 1, **k
     for _ in range(repeats):
         started, result = time.perf_counter(), work(*args, **kwargs)
         seconds.append(time.perf_counter() - started)
-    print(f"| {name} | {median(seconds):.2f} |", flush=True)
+    print(f"| {name} | {median(seconds):.3g} |", flush=True)
     return result
 
 
@@ -59,6 +61,17 @@ def chats_about(coco: Path, count: int) -> list[list[Any]]:
 def quick(coco: Path, work: Path) -> None:
     timed("`--help`", cli, "--help", repeats=9)
     timed("`inspect`", cli, "inspect", shipped(MODEL)["default"], repeats=9)
+
+
+def vectors(coco: Path, work: Path) -> None:
+    file = shipped(MODEL)["default"]
+    for count in (10, 100):
+        arguments = [f"{n}={file}" for n in range(count)], MODEL, Vectors.load(file).shape
+        timed(f"Loading {count} vectors files", Catalog.load, *arguments, repeats=9)
+        tracemalloc.start()
+        Catalog.load(*arguments)
+        print(f"| ({tracemalloc.get_traced_memory()[1] / 1e6:.1f} MB) | |")
+        tracemalloc.stop()
 
 
 def extract(coco: Path, work: Path) -> None:
@@ -146,7 +159,7 @@ def offline(coco: Path, work: Path) -> None:
         timed(f"Offline `mitigate`, {count}", mitigate, llm, chats, answers, plain, pti=True)
 
 
-PARTS = {part.__name__: part for part in (quick, scoring, extract, serving, offline)}
+PARTS = {part.__name__: part for part in (quick, vectors, scoring, extract, serving, offline)}
 
 
 @click.command(help=__doc__)

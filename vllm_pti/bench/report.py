@@ -51,7 +51,7 @@ def plot(results: Results, path: Path) -> None:
         panel.set(title=title, xscale="log")
         panel.axvline(1, color="grey")
         panel.grid(alpha=0.3)
-        panel.xaxis.set_major_locator(LogLocator(2))
+        panel.xaxis.set_major_locator(LogLocator(2, numticks=6))
         panel.xaxis.set_major_formatter(FormatStrFormatter("%g"))
         panel.xaxis.set_minor_formatter(NullFormatter())
         for place, row in enumerate(rows.values()):

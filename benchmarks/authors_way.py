@@ -24,6 +24,7 @@ from vllm_pti.bench.workloads import ALONE, DEFAULT
 from vllm_pti.catalog import shipped
 from vllm_pti.formula import steer
 from vllm_pti.memory import keep_freed_memory, release_memory
+from vllm_pti.precision import chosen_dtype
 from vllm_pti.vectors import Vectors
 
 CHATS = Chats([], splits=True)
@@ -33,7 +34,9 @@ def authors_speed(name: str, tokens: int, requests: int = 3) -> float:
     keep_freed_memory()
     vectors = Vectors.load(shipped(name)["default"])
     processor = AutoProcessor.from_pretrained(vectors.metadata.model)
-    model = AutoModelForImageTextToText.from_pretrained(vectors.metadata.model, dtype="auto")
+    model = AutoModelForImageTextToText.from_pretrained(
+        vectors.metadata.model, dtype=chosen_dtype()
+    )
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     # [layers, 2 (image, text), 2 (key, value), kv_heads, 1, head_dim]
     directions = torch.from_numpy(vectors.directions).to(model.device)
@@ -76,7 +79,8 @@ def authors_speed(name: str, tokens: int, requests: int = 3) -> float:
 def main(model: str, tokens: int, clients: tuple[int, ...]) -> None:
     print(f"The authors' way: {(theirs := authors_speed(model, tokens)):.1f} tokens/s", flush=True)
     release_memory()
-    setup = Setup(model=model, flags=[], vectors=[], images=None, vllm="", device="")
+    flags = [f"--dtype={chosen_dtype()}"]
+    setup = Setup(model=model, flags=flags, vectors=[], images=None, vllm="", device="")
     with TemporaryDirectory() as folder:
         rounds = Rounds(Results(setup=setup), Path(folder), CHATS)
         with rounds.serve(PLUGIN, DEFAULT) as server:

@@ -27,6 +27,7 @@ from vllm_pti.coco import load_coco
 from vllm_pti.contrasts import PROMPT
 from vllm_pti.evaluation.endpoint import Endpoint
 from vllm_pti.local_server import CPU_ENV, local_server
+from vllm_pti.precision import chosen_dtype
 from vllm_pti.vectors import Vectors
 
 MODEL, ONE_TILE = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
@@ -122,8 +123,9 @@ def scoring(coco: Path, work: Path) -> None:
 
 def serving(coco: Path, work: Path) -> None:
     flags = ["serve", MODEL, "--host=127.0.0.1", "--enforce-eager", "--block-size=32", TILE_FLAG]
+    flags += ["--skip-mm-profiling", f"--dtype={chosen_dtype()}"]
     for name in ("vllm", "vllm-pti"):
-        server = local_server([BIN / name, *flags, "--skip-mm-profiling"], work / "log")
+        server = local_server([BIN / name, *flags], work / "log")
         url = timed(f"Start-up of `{name} serve`", server.__enter__).url
         try:
             if name == "vllm-pti":
@@ -147,7 +149,7 @@ def offline(coco: Path, work: Path) -> None:
     from vllm_pti.offline import detect, engine_args, mitigate, steered
 
     engine = {"enforce_eager": True, "block_size": 32, "skip_mm_profiling": True}
-    llm = LLM(MODEL, mm_processor_kwargs=ONE_TILE, **engine, **engine_args())
+    llm = LLM(MODEL, dtype=chosen_dtype(), mm_processor_kwargs=ONE_TILE, **engine, **engine_args())
     plain = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
     detect(llm, chats_about(coco, 1), ["A cat."])
     for count in (1, 32):

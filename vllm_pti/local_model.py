@@ -9,6 +9,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeatur
 
 from vllm_pti.errors import PTIError
 from vllm_pti.formula import edited
+from vllm_pti.precision import chosen_dtype
 
 
 def cache_of(rows: torch.Tensor) -> DynamicCache:
@@ -41,7 +42,9 @@ class LocalModel:
     ) -> None:
         try:
             self.processor = AutoProcessor.from_pretrained(name)
-            self.model: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
+            self.model: Any = AutoModelForImageTextToText.from_pretrained(
+                name, dtype=chosen_dtype(dtype)
+            )
         except (OSError, ValueError, ImportError) as error:
             raise PTIError(f"{name} does not load as a vision-language model: {error}") from None
         known = self.processor.image_processor.valid_kwargs.__annotations__

@@ -31,6 +31,7 @@ from vllm_pti.extract import extract
 from vllm_pti.files import write_atomically
 from vllm_pti.local_model import LocalModel
 from vllm_pti.memory import keep_freed_memory
+from vllm_pti.precision import chosen_dtype
 from vllm_pti.strengths import Strengths
 from vllm_pti.vectors import Metadata, Vectors
 from vllm_pti.words import ObjectWords
@@ -174,4 +175,5 @@ class Calibration:
 
     def server(self, stage: str, kinds: Sequence[str]) -> AbstractContextManager[Runner]:
         files = {kind: self.file(kind) for kind in kinds}
-        return answering(self.work / stage, files, [f"--dtype={self.recipe.dtype}", *self.flags])
+        flags = [f"--dtype={chosen_dtype(self.recipe.dtype)}", *self.flags]
+        return answering(self.work / stage, files, flags)

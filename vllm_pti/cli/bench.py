@@ -58,6 +58,7 @@ def bench(
     from vllm_pti.bench.results import Results, Setup
     from vllm_pti.bench.rounds import Rounds
     from vllm_pti.engine.startup import load_catalog
+    from vllm_pti.precision import chosen_dtype
     from vllm_pti.settings import Settings
 
     config = EngineArgs.from_cli_args(args).create_model_config()
@@ -70,7 +71,7 @@ def bench(
 
     setup = Setup(
         model=model,
-        flags=list(flags),
+        flags=[*flags, f"--dtype={chosen_dtype(args.dtype)}"],
         vectors=list(vectors),
         images=images.resolve().name if images else None,
         vllm=__version__,

@@ -1,8 +1,9 @@
 """The one exception that users are meant to read."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ValidationError
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 
 class PTIError(ValueError):
@@ -15,6 +16,8 @@ class PTIError(ValueError):
 
 def parse[Model: BaseModel](model: type[Model], data: Any, root: str) -> Model:
     """Validates `data`, and reports the first fault by its dotted path from `root`."""
+    from pydantic import ValidationError  # Not at the top: it would double the time of --help.
+
     try:
         return model.model_validate(data)
     except ValidationError as error:

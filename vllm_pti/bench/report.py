@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 from rich.console import Console
 from rich.table import Table
 
@@ -17,6 +16,7 @@ RATIOS = {
     "itl_p99": "between tokens, p99",
 }
 SHARES = {"prefix_hit_rate": "prefix hits", "peak_kv_use": "peak KV use"}
+TICKS = (0.25, 0.5, 1, 2, 4)  # A ratio beyond these is written out.
 CAPTION = "vllm-pti as a multiple of stock vLLM, with 95% intervals over rounds"
 
 
@@ -48,14 +48,16 @@ def plot(results: Results, path: Path) -> None:
     page.suptitle(f"{results.setup.model} on {results.setup.device}: {CAPTION}", parse_math=False)
     panels = page.subplots(1, len(RATIOS), sharey=True)
     for panel, (figure, title) in zip(panels, RATIOS.items(), strict=True):
-        panel.set(title=title, xscale="log")
+        panel.set(title=title, xscale="log", xlim=(TICKS[0], TICKS[-1]))
+        panel.set_xticks(TICKS, map(str, TICKS))
+        panel.minorticks_off()
         panel.axvline(1, color="grey")
         panel.grid(alpha=0.3)
-        panel.xaxis.set_major_locator(LogLocator(2, numticks=6))
-        panel.xaxis.set_major_formatter(FormatStrFormatter("%g"))
-        panel.xaxis.set_minor_formatter(NullFormatter())
         for place, row in enumerate(rows.values()):
-            if found := figure in row and row[figure].ratio:
+            found = row[figure].ratio if figure in row else None
+            if found and TICKS[0] < found.value < TICKS[-1]:
                 panel.plot([found.low, found.high], [place] * 2, "C0-", found.value, place, "C0o")
+            elif found:
+                panel.text(1.1, place, ratio(row[figure]), va="center", size="x-small")
     panels[0].set(yticks=range(len(rows)), yticklabels=list(rows), ylim=(len(rows), -1))
     page.savefig(path)

@@ -35,7 +35,7 @@ def authors_speed(name: str, tokens: int, requests: int = 3) -> float:
     vectors = Vectors.load(shipped(name)["default"])
     processor = AutoProcessor.from_pretrained(vectors.metadata.model)
     model = AutoModelForImageTextToText.from_pretrained(
-        vectors.metadata.model, dtype=chosen_dtype()
+        vectors.metadata.model, dtype=chosen_dtype(), use_kernels=False
     )
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     # [layers, 2 (image, text), 2 (key, value), kv_heads, 1, head_dim]

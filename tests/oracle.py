@@ -39,7 +39,9 @@ class Answer:
 class Oracle:
     def __init__(self, vectors_file, model=MODEL):
         self.processor = AutoProcessor.from_pretrained(model)
-        self.model = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+        self.model = AutoModelForImageTextToText.from_pretrained(
+            model, dtype=torch.float32, use_kernels=False
+        )
         self.decoder = self.model.get_decoder()
         self.middle = len(self.decoder.layers) // 2 + 1
         self.vectors_file = vectors_file

@@ -42,8 +42,9 @@ class LocalModel:
     ) -> None:
         try:
             self.processor = AutoProcessor.from_pretrained(name)
+            # By default, transformers 5.27 needs the `kernels` package.
             self.model: Any = AutoModelForImageTextToText.from_pretrained(
-                name, dtype=chosen_dtype(dtype)
+                name, dtype=chosen_dtype(dtype), use_kernels=False
             )
         except (OSError, ValueError, ImportError) as error:
             raise PTIError(f"{name} does not load as a vision-language model: {error}") from None

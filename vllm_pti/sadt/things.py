@@ -24,7 +24,7 @@ class Things:
     def __init__(self, encoder: str) -> None:
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(encoder)
-            self.model = AutoModel.from_pretrained(encoder, dtype=torch.float32)
+            self.model = AutoModel.from_pretrained(encoder, dtype=torch.float32, use_kernels=False)
         except OSError as error:
             raise PTIError(
                 f"sadt: the word finder needs {encoder}, which did not load; "

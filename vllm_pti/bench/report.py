@@ -55,7 +55,7 @@ def plot(results: Results, path: Path) -> None:
         panel.grid(alpha=0.3)
         for place, row in enumerate(rows.values()):
             found = row[figure].ratio if figure in row else None
-            if found and TICKS[0] < found.value < TICKS[-1]:
+            if found and found.value and TICKS[0] < found.value < TICKS[-1]:
                 panel.plot([found.low, found.high], [place] * 2, "C0-", found.value, place, "C0o")
             elif found:
                 panel.text(1.1, place, ratio(row[figure]), va="center", size="x-small")

@@ -175,5 +175,4 @@ class Calibration:
 
     def server(self, stage: str, kinds: Sequence[str]) -> AbstractContextManager[Runner]:
         files = {kind: self.file(kind) for kind in kinds}
-        flags = [f"--dtype={chosen_dtype(self.recipe.dtype)}", *self.flags]
-        return answering(self.work / stage, files, flags)
+        return answering(self.work / stage, files, chosen_dtype(self.recipe.dtype), self.flags)

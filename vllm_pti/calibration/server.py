@@ -31,7 +31,9 @@ SERVER_FLAGS = [
 
 
 @contextmanager
-def answering(folder: Path, files: Mapping[str, Path], flags: Sequence[str]) -> Iterator[Runner]:
+def answering(
+    folder: Path, files: Mapping[str, Path], dtype: str, flags: Sequence[str]
+) -> Iterator[Runner]:
     """Serves `files`, by name, as the first was made. A finished `folder` needs no server."""
     if (done := folder / "done").exists():
         yield Runner(folder, None, CONCURRENCY)
@@ -41,8 +43,9 @@ def answering(folder: Path, files: Mapping[str, Path], flags: Sequence[str]) -> 
     first = Vectors.load(next(iter(files.values())))
     command = [sys.executable, "-m", "vllm_pti.cli", "serve", first.metadata.model, *SERVER_FLAGS]
     command += [f"--vectors={name}={path}" for name, path in files.items()]
-    command += [f"--mm-processor-kwargs={json.dumps(first.metadata.preprocessing)}", *flags]
-    token_bytes = 2 * 2 * math.prod(first.shape)  # 16-bit K and V.
+    command += [f"--mm-processor-kwargs={json.dumps(first.metadata.preprocessing)}"]
+    command += [f"--dtype={dtype}", *flags]
+    token_bytes = 2 * math.prod(first.shape) * (4 if dtype == "float32" else 2)
     cache_gib = min(8, math.ceil(CONCURRENCY * MEAN_TOKENS * token_bytes / 2**30))
     env = CPU_ENV | KEEP_FREED_MEMORY | {"VLLM_CPU_KVCACHE_SPACE": str(cache_gib)}
     env |= {**os.environ, "VLLM_API_KEY": secrets.token_hex()}

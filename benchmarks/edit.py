@@ -94,7 +94,8 @@ def measure(model: str, images: int, files: int) -> None:
 
     by_operators = copy_of(cache)
     by_operators.kernel = None
-    paths = {"kernel": partial(cache.edit, jobs), "torch": partial(by_operators.edit, jobs)}
+    paths = {"kernel": partial(cache.edit, jobs)} if cache.kernel else {}
+    paths["torch"] = partial(by_operators.edit, jobs)
     if GPU and files == 1:
         torch.compiler.reset()
         paths["torch.compile"] = compiled_edit(cache, views, jobs)

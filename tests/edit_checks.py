@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import torch
 from reference import turn
 
@@ -13,7 +14,6 @@ from vllm_pti.paged_cache import PagedCache
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HAS_KERNEL = DEVICE == "cuda" or "TRITON_INTERPRET" in os.environ
-HAS_FLOAT8 = DEVICE == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
 LAYERS, BLOCKS, HEADS = 2, 8, 3
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 TOLERANCE |= {torch.float8_e4m3fn: 0.2, torch.float8_e5m2: 0.3}
@@ -32,12 +32,14 @@ def opened(layers, directions, write, use_kernel):
     cache = PagedCache(layers, directions, write)
     if not use_kernel:
         cache.kernel = None
-    elif not cache.kernel:  # The GPU's, interpreted.
-        assert HAS_KERNEL and DEVICE == "cpu"
+    elif not cache.kernel:
         from triton.runtime import interpreter
 
         from vllm_pti.gpu_kernel import GPUKernel
 
+        if DEVICE == "cuda" and not GPUKernel.takes(layers[0]):
+            pytest.skip("the kernel does not take this dtype on this GPU")
+        assert HAS_KERNEL and DEVICE == "cpu"  # So the GPU's kernel is interpreted.
         interpreter._convert_float = convert
         cache.kernel = GPUKernel(layers, cache.directions)
     return cache

@@ -15,7 +15,6 @@ import torch
 from edit_checks import (
     BLOCKS,
     DEVICE,
-    HAS_FLOAT8,
     HAS_KERNEL,
     HEADS,
     LAYERS,
@@ -113,7 +112,7 @@ if HAS_KERNEL:
     @pytest.mark.parametrize("backend", BACKENDS)
     def test_each_backend(backend, layout, cache_dtype):
         cache = vllm_cache(backend, KVCacheLayout[layout], cache_dtype)
-        check_edit(*cache, use_kernel=cache_dtype == "auto" or HAS_FLOAT8)
+        check_edit(*cache, use_kernel=True)
 
     @pytest.mark.parametrize("layout", KVCacheLayout, ids=lambda layout: layout.name)
     def test_each_layout(layout):

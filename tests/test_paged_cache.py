@@ -6,7 +6,6 @@ import torch
 from edit_checks import (
     BLOCKS,
     DEVICE,
-    HAS_FLOAT8,
     HAS_KERNEL,
     HEADS,
     LAYERS,
@@ -101,8 +100,6 @@ if HAS_KERNEL:
     @pytest.mark.parametrize("block_size, dim", [(8, 64), (48, 80), (32, 128)])
     @pytest.mark.parametrize("dtype", TOLERANCE)
     def test_kernel_in_each_shape(block_size, dim, dtype):
-        if dtype.itemsize == 1 and not HAS_FLOAT8:
-            pytest.skip("needs Ada or later")
         check_edit(*gpu_cache("LBNHC", LAYERS, BLOCKS, HEADS, block_size, dim, dtype, DEVICE), True)
 
     @pytest.mark.parametrize("use_kernel", [True, False])

@@ -34,6 +34,15 @@ def spans(text, objects=None):
         ("It shows not only a cat but also a dog.", ["cat", "dog"]),
         ("The driver is not visible. There is no sign of a bus.", []),
         ("There are no cars, and a horse stands alone.", ["horse"]),
+        ("There is nothing on the table, and nobody sees anything.", ["table"]),
+        ("A cat looks at the camera, and a dog is facing the camera.", ["cat", "dog"]),
+        ("A man holds a camera. A bag is next to the camera.", ["man", "camera", "bag", "camera"]),
+        ("In the middle ground, a ball lies on the ground.", ["ball", "ground"]),
+        ("A bird's-eye view of a European city shows a bird.", ["bird"]),
+        ("The bird's eyes are shut.", ["bird"]),
+        ("A cozy living room has a wooden cutting board.", ["board"]),
+        ("There is an orange sitting on a plate.", ["orange", "plate"]),
+        ("The man on the left wearing a hat holds a painting.", ["man", "hat", "painting"]),
     ],
 )
 def test_objects_in_prose(text, expected):
@@ -51,6 +60,7 @@ def test_listed_objects_replace_the_vocabulary():
     text = "Two hard-hats, a cat, no vest, a St. Bernard und ein Hund."
     listed = ["hard hat", "vest", "st. bernard", "Hund"]
     assert spans(text, listed) == ["hard-hats", "St. Bernard", "Hund"]
+    assert spans("From a bird's eye view, she smiles at the camera.", ["bird", "camera"]) == []
 
 
 @pytest.mark.parametrize("end", ['"}]}\n``` And a bus.', ""], ids=["whole", "cut off"])

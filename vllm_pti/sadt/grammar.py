@@ -16,6 +16,13 @@ DENIALS |= {"absence", "devoid", "lack", "lacks", "lacking"}
 DENIED_AFTER = re.compile(
     r"(?:is|are|was|were|can|ca) (?:(?:not|n't) (?:be )?(?:visible|present|shown|seen)|absent)\b"
 )
+# Their nouns are not in the picture: the camera that a person looks at is the one that took it.
+IDIOM = re.compile(
+    r"\b(?:(?:at|(?<!next )to|towards?|from|into|faces?|facing) the camera|camera(?:'s)? angle"
+    r"|bird'?s[- ]eye[- ](?:view|perspective)|middle ground|(?:ground|street) level"
+    r"|wear and tear)\b",
+    re.I,
+)
 
 
 @cache
@@ -33,7 +40,7 @@ class Word:
     tag: str  # From the Penn Treebank's.
     start: int
     end: int
-    denied: bool = False
+    denied: bool = False  # Or part of an idiom.
 
     @property
     def is_noun(self) -> bool:
@@ -58,6 +65,10 @@ def sentences(text: str) -> Iterator[list[Word]]:
         words = [Word(w, tag, *t.span()) for (w, tag), t in zip(tagged, tokens, strict=True)]
         retag(words)
         mark_denials(words)
+        spans = (range(*idiom.span()) for idiom in IDIOM.finditer(text, *sentence.span()))
+        idioms = set[int]().union(*spans)
+        for word in words:
+            word.denied |= word.start in idioms
         if words:
             yield words
 
@@ -65,9 +76,9 @@ def sentences(text: str) -> Iterator[list[Word]]:
 def retag(words: list[Word]) -> None:
     """The tagger gives a word its commonest tag, which for "sink" or "bear" is a verb's."""
     edge = Word("", ",", 0, 0)
-    padded, one = [edge, *words, edge], False
+    padded, one = [edge, *words, edge, edge], False
     alone = sum(word.text[0].isalpha() for word in words) == 1
-    for before, word, after in zip(padded, words, padded[2:], strict=False):
+    for before, word, after, later in zip(padded, words, padded[2:], padded[3:], strict=False):
         described = before.tag in BEFORE_A_NOUN and before.text != "that"
         described |= before.text in ("of", "with")
         opens, closes = (not w.text.isalpha() or w.tag == "CC" for w in (before, after))
@@ -82,6 +93,8 @@ def retag(words: list[Word]) -> None:
             word.tag = "NNS" if could_be and after.tag != "DT" else "VBZ"
         elif word.tag in ("JJ", "VBG", "VBD", "MD", "FW"):
             goes_on = after.is_noun or after.tag in ("JJ", "VB", "VBN", "CC") or after.text == ","
+            goes_on |= word.tag == "JJ" and after.tag == "VBG" and later.is_noun  # "Cutting board".
+            goes_on |= word.tag == "VBG" and after.text in ("a", "an")  # "On the left wearing a".
             word.tag = "NN" if alone or (described and not goes_on) else word.tag
         if word.tag == "NNS" and before.tag == "NN" and (one or after.tag in ("DT", "PRP$")):
             word.tag = "VBZ"  # "A woman drinks", "the boy hands her".

@@ -98,14 +98,14 @@ def test_both_answers_are_the_apis_and_a_word_lights_its_patches(page, default_s
 
 
 def test_one_click_repairs(page, default_server):
-    question = "Describe the dog and the laptop in this image."
+    question = "What colour is the laptop?"
     choose(page, saved(photo("cat")))
     page.get_by_label("Question", exact=True).fill(question)
     before, _ = answers(page)
     page.get_by_label("Plain").get_by_role("button", name="Repair").click()
     repaired = choice(default_server, question, pti=False, sadt="mitigate")
     assert settled(page)[0] == repaired.message.content != before
-    expect(page.get_by_label("Plain").get_by_role("status")).to_contain_text("Removed: ")
+    expect(page.get_by_label("Plain").get_by_role("status")).to_contain_text("Removed: laptop")
 
 
 def test_the_copied_requests_run_and_hold_no_key(page, tmp_path):

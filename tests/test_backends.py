@@ -111,8 +111,10 @@ if HAS_KERNEL:
     @pytest.mark.parametrize("layout", ["LBNHC", "LBHNC"], ids=["NHD", "HND"])
     @pytest.mark.parametrize("backend", BACKENDS)
     def test_each_backend(backend, layout, cache_dtype):
-        cache = vllm_cache(backend, KVCacheLayout[layout], cache_dtype)
-        check_edit(*cache, use_kernel=True)
+        from vllm_pti.gpu_kernel import GPUKernel
+
+        layers, write = vllm_cache(backend, KVCacheLayout[layout], cache_dtype)
+        check_edit(layers, write, use_kernel=DEVICE == "cpu" or GPUKernel.takes(layers[0]))
 
     @pytest.mark.parametrize("layout", KVCacheLayout, ids=lambda layout: layout.name)
     def test_each_layout(layout):
